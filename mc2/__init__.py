@@ -1,0 +1,37 @@
+"""Hides tensor-parallel communication behind the matmuls of sequence-parallel linears.
+
+Importing mc2 imports neither Megatron nor torch_npu.
+"""
+
+from mc2.arguments import add_arguments
+from mc2.config import turbo_config
+from mc2.functions import (
+    ColumnSeqParallelLinear,
+    ColumnSeqParallelLinearWithFrozenWeight,
+    RowSeqParallelLinear,
+    RowSeqParallelLinearWithFrozenWeight,
+    column_parallel_linear,
+    row_parallel_linear,
+)
+from mc2.ops import all_gather_matmul, matmul_reduce_scatter
+from mc2.patches.switch import disable, enable, initialize_cfg_from_args
+from mc2.profiling import profile
+from mc2.reporting import report
+
+__all__ = [
+    "ColumnSeqParallelLinear",
+    "ColumnSeqParallelLinearWithFrozenWeight",
+    "RowSeqParallelLinear",
+    "RowSeqParallelLinearWithFrozenWeight",
+    "add_arguments",
+    "all_gather_matmul",
+    "column_parallel_linear",
+    "disable",
+    "enable",
+    "initialize_cfg_from_args",
+    "matmul_reduce_scatter",
+    "profile",
+    "report",
+    "row_parallel_linear",
+    "turbo_config",
+]

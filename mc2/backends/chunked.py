@@ -1,0 +1,68 @@
+"""Chunked collectives, which leave the routing to HCCL or NCCL.
+
+    gather    link     | 0 | 1 | 2 | 3 |            scatter   compute  | 0 | 1 | 2 | 3 |
+              compute      | 0 | 1 | 2 | 3 |                  link         | 0 | 1 | 2 | 3 |
+
+Every buffer stays referenced until its ``wait()``, which on an accelerator orders the streams and does not block.
+"""
+
+import torch
+from torch import Tensor
+
+from mc2 import collectives
+from mc2.backends.pieces import cut, multiply
+from mc2.call import Call, Meanwhile, Plan
+from mc2.ranges import phase
+
+
+class Gather:
+    """One all-gather in flight."""
+
+    def __init__(self, call: Call, x: Tensor) -> None:
+        self._x = x
+        self._gathered = x.new_empty(len(call.shards) * x.shape[0], x.shape[1])
+        with phase("send"):
+            self._work = collectives.all_gather(self._gathered, x, call.group, async_op=True)
+
+    def wait(self) -> Tensor:
+        with phase("wait"):
+            self._work.wait()
+        return self._gathered
+
+
+def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
+    world, length = len(call.shards), x.shape[0]
+    pieces = cut(0, length, min(plan.chunks, length))
+    gathers = [Gather(call, x[piece]) for piece in pieces]
+    out = x.new_empty(call.rows, call.n)
+    if len(pieces) == 1:
+        whole = gathers[0].wait()
+        return multiply(whole, w, out), whole if call.keep_gathered else None
+
+    gathered = x.new_empty(call.rows, call.k) if call.keep_gathered else None
+    for piece in pieces:
+        # One chunk holds a few rows of every rank, so its place in the result is strided.
+        arrived = gathers.pop(0).wait()
+        product = multiply(arrived, w, x.new_empty(arrived.shape[0], call.n))
+        out.view(world, length, -1)[:, piece] = product.view(world, -1, call.n)
+        if gathered is not None:
+            gathered.view(world, length, -1)[:, piece] = arrived.view(world, -1, call.k)
+    return out, gathered
+
+
+def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
+    # Cutting the output's columns leaves the rows in rank order, so the input needs no reshuffling.
+    in_flight = []
+    for columns in cut(0, call.n, min(plan.chunks, call.n)):
+        width = columns.stop - columns.start
+        partial = multiply(x, w[:, columns], x.new_empty(call.rows, width))
+        summed = x.new_empty(call.shards[0], width)
+        with phase("send"):
+            in_flight.append((collectives.reduce_scatter(summed, partial, call.group, async_op=True), summed, partial))
+    if meanwhile:
+        meanwhile()
+    with phase("wait"):
+        for work, _, _ in in_flight:
+            work.wait()
+    blocks = [summed for _, summed, _ in in_flight]
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1, out=x.new_empty(call.shards[0], call.n))

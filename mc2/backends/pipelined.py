@@ -1,0 +1,65 @@
+"""Overlap on torch.distributed, for any device, dtype and group size. The schedules are in their own modules."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from mc2.backends import chunked, direct
+from mc2.call import Call, Meanwhile, Plan
+from mc2.config import Settings
+
+# Below this many rows a matmul is bound by reading the weight, which every piece reads again.
+_CPU_PIECE_ROWS = 128
+_CPU_PIECE_BYTES = 256 * 1024
+# An accelerator needs far larger pieces to fill its cores and to outweigh a collective's launch.
+_ACCELERATOR_PIECE_ROWS = 2048
+_MOST_CHUNKS = 4
+
+
+def refusal(call: Call) -> str | None:
+    if len(call.shards) == 1:
+        return "the group has one rank, so nothing is transferred"
+    if 0 in (call.rows, call.k, call.n):
+        return "the input is empty"
+    return None
+
+
+def can_send_directly(call: Call) -> bool:
+    """gloo has collectives for device tensors, but sends only CPU tensors."""
+    return call.device.type == "cpu" or dist.get_backend(call.group) != "gloo"
+
+
+def plan_for(call: Call, settings: Settings) -> Plan:
+    """The fixed rule: the settings where they are given, and otherwise the device and the shape."""
+    schedule = settings.schedule
+    if not can_send_directly(call) or (schedule == "auto" and call.device.type != "cpu"):
+        schedule = "collective"
+    elif schedule == "auto":
+        left_to_mc2 = settings.backend == "auto" and settings.chunks is None
+        schedule = "serial" if left_to_mc2 and max(call.shards) < _CPU_PIECE_ROWS else "direct"
+    return Plan("pipelined", schedule, 1 if schedule == "serial" else settings.chunks or _chunks(call, schedule))
+
+
+def _chunks(call: Call, schedule: str) -> int:
+    if call.has_meanwhile:
+        return 1
+    rows = call.rows if schedule == "collective" else max(call.shards)
+    if call.device.type == "cpu":
+        most = min(rows // _CPU_PIECE_ROWS, rows * call.row_bytes // _CPU_PIECE_BYTES)
+    else:
+        most = rows // _ACCELERATOR_PIECE_ROWS
+    return max(1, min(most, _MOST_CHUNKS))
+
+
+def start_all_gather(call: Call, plan: Plan, x: Tensor) -> direct.Gather | chunked.Gather:
+    """Begin a bare gather. Its ``wait()`` returns every rank's rows."""
+    if plan.schedule == "collective":
+        return chunked.Gather(call, x)
+    return direct.Gather(call, x, x.new_empty(call.rows, call.k), chunks=1)
+
+
+def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
+    return (chunked if plan.schedule == "collective" else direct).all_gather_matmul(call, plan, x, w)
+
+
+def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
+    return (chunked if plan.schedule == "collective" else direct).matmul_reduce_scatter(call, plan, x, w, meanwhile)

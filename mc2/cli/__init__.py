@@ -1,0 +1,32 @@
+"""The ``mc2`` command."""
+
+import argparse
+import importlib
+import sys
+from importlib.metadata import version
+
+_COMMANDS = {
+    "run": "run an unmodified training script, with --use-mc2 and the --mc2-* flags understood",
+    "verify": "train a small GPT stock and fused on this machine's devices, and compare them",
+    "bench": "time mc2 against stock Megatron and other schedules",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="mc2", description="Hide tensor-parallel communication behind the matmuls of Megatron's linears."
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    # Each command parses the rest itself: `run` must pass a script's arguments on untouched.
+    command = parser.parse_args(argv[:1]).command
+    return importlib.import_module(f"mc2.cli.{command}").main(argv[1:])
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        print("mc2", version("mc2-fusion"))
+        parser.exit()

@@ -1,0 +1,124 @@
+"""The settings: one definition, from which the flags and the docs' table follow."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+
+class Kind(NamedTuple):
+    """The values that a setting takes, and how a flag spells them."""
+
+    expects: str
+    accepts: Callable[[Any], bool]
+    parse: Callable[[str], Any]
+    metavar: str
+
+
+def _one_of(*names: str) -> Kind:
+    return Kind("one of " + ", ".join(names), lambda value: value in names, str, "{" + ",".join(names) + "}")
+
+
+def at_least(least: int) -> Kind:
+    return Kind(f"a whole number of {least} or more", lambda value: type(value) is int and value >= least, int, "N")
+
+
+def _path(metavar: str) -> Kind:
+    return Kind("a path", lambda value: isinstance(value, str | os.PathLike) and value != "", str, metavar)
+
+
+SWITCH = Kind("True or False", lambda value: isinstance(value, bool), bool, "")
+
+
+def _setting(default: Any, kind: Kind, meaning: str) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "meaning": meaning})
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """An unchanging snapshot, so that a backward pass can follow the settings of its forward."""
+
+    backend: str = _setting(
+        "auto",
+        _one_of("auto", "ascend", "pipelined", "reference"),
+        "Who runs the two operations. auto chooses for each call.",
+    )
+    schedule: str = _setting(
+        "auto",
+        _one_of("auto", "direct", "collective", "serial"),
+        "How the pipelined backend moves data. auto is direct on CPU and collective on accelerators.",
+    )
+    chunks: int | None = _setting(
+        None, at_least(1), "Pieces that the pipelined backend cuts a transfer into. Unset, it follows the shape."
+    )
+    all_gather_recomputation: bool = _setting(
+        True, SWITCH, "Keep a column layer's input shard and gather it again in backward. Off keeps the gathered input."
+    )
+    check: int = _setting(
+        0, at_least(0), "Compare the first N calls of each shape with the reference, and stop if they differ."
+    )
+    tune: str | os.PathLike[str] | None = _setting(
+        None, _path("FILE"), "Time the candidates for each new shape, and keep the winners in this JSON file."
+    )
+    profile: str | os.PathLike[str] | None = _setting(
+        None, _path("DIR"), "Profile a few optimizer steps after the first, and write the traces to this folder."
+    )
+    profile_steps: int = _setting(3, at_least(1), "Steps that the profile covers.")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, kind = getattr(self, field.name), field.metadata["kind"]
+            if not (value is None and field.default is None) and not kind.accepts(value):
+                raise ValueError(f"mc2: {field.name} must be {kind.expects}, not {value!r}.")
+
+    def replace(self, **changes: Any) -> "Settings":
+        names = [field.name for field in dataclasses.fields(self)]
+        for name in changes:
+            if name not in names:
+                raise ValueError(f"mc2 has no setting {name!r}. Its settings are: {', '.join(names)}.")
+        return dataclasses.replace(self, **changes)
+
+
+class TurboConfig:
+    """The global configuration. Read or assign a setting as an attribute; a bad value changes nothing."""
+
+    _settings: Settings
+
+    def __init__(self) -> None:
+        self._adopt(Settings())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._settings, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.update(**{name: value})
+
+    def __repr__(self) -> str:
+        return repr(self._settings).replace("Settings", "turbo_config", 1)
+
+    def update(self, **settings: Any) -> None:
+        """Change several settings at once."""
+        self._adopt(self._settings.replace(**settings))
+
+    @contextmanager
+    def override(self, **settings: Any) -> Iterator[None]:
+        """Change settings for a block. Every rank of a group must make the same change."""
+        before = self._settings
+        self.update(**settings)
+        try:
+            yield
+        finally:
+            self._adopt(before)
+
+    def _adopt(self, settings: Settings) -> None:
+        object.__setattr__(self, "_settings", settings)
+
+
+turbo_config = TurboConfig()
+
+
+def current_settings() -> Settings:
+    return turbo_config._settings

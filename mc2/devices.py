@@ -1,0 +1,43 @@
+"""The few things that differ between NPUs, GPUs and CPUs."""
+
+import contextlib
+import platform
+import re
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+DIST_BACKEND = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
+
+
+def accelerators() -> tuple[str, int]:
+    """This machine's kind of accelerator and their number, or ``("cpu", 0)``."""
+    with contextlib.suppress(ImportError):
+        import torch_npu
+
+        if torch_npu.npu.is_available():
+            return "npu", torch_npu.npu.device_count()
+    if torch.cuda.is_available():
+        return "cuda", torch.cuda.device_count()
+    return "cpu", 0
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return torch.get_device_module(device.type).get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.machine()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device.type).synchronize(device)
+
+
+def line_up(group: ProcessGroup | None, device: torch.device) -> None:
+    """Return once every rank is here and this rank's device is idle."""
+    dist.all_reduce(torch.zeros(1, device=device), group=group)
+    synchronize(device)

@@ -1,0 +1,67 @@
+"""Chooses a path for each call and runs it.
+
+Every rank must take the same path, or the job hangs. So the choice is made before the transfer, from the ``Call``
+and the settings alone: never from strides, a local clock or a caught exception.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from mc2 import checking, ranges, reporting, tuning
+from mc2.backends import BACKENDS, ascend, pipelined, reference
+from mc2.call import ASCEND, GATHER, REFERENCE, Call, Meanwhile, Plan
+from mc2.config import Settings
+
+
+def choose(call: Call, settings: Settings) -> tuple[Plan, str]:
+    """The fixed rule: the first backend that takes the call, and the reason."""
+    if settings.backend == "reference":
+        return REFERENCE, "chosen in the settings"
+    if settings.backend == "ascend" or (settings.backend == "auto" and call.device.type == "npu"):
+        reason = ascend.refusal(call)
+        if reason is None:
+            return ASCEND, "within the operators' limits"
+    elif settings.backend == "auto":
+        reason = f"the tensors are on {call.device.type}, not on an NPU"
+    else:
+        reason = "chosen in the settings"
+    if refusal := pipelined.refusal(call):
+        return REFERENCE, refusal
+    return pipelined.plan_for(call, settings), reason
+
+
+def run(
+    call: Call, settings: Settings, x: Tensor, w: Tensor, meanwhile: Meanwhile = None
+) -> tuple[Tensor, Tensor | None]:
+    """The call's result, and the gathered input if it asks for that."""
+    checked = settings.check and checking.is_due(call, settings)
+    if checked:
+        checking.confirm_agreement(call, settings)
+    plan, reason = choose(call, settings)
+    if settings.tune is not None and tuning.applies(call, settings, plan):
+        plan, reason = tuning.tuned_plan(call, settings.tune, plan, lambda plan: _execute(call, plan, x, w, None))
+    reporting.record(call, plan, reason)
+    if ranges.observer is None:
+        result = _execute(call, plan, x, w, meanwhile)
+    else:
+        with ranges.observer(call, plan):
+            result = _execute(call, plan, x, w, meanwhile)
+    if checked:
+        checking.compare_with_reference(call, plan, x, w, *result)
+    return result
+
+
+def start_all_gather(call: Call, settings: Settings, x: Tensor) -> Callable[[], Tensor]:
+    """Begin a gather that has no matmul of its own, and return the function that waits for it."""
+    if settings.backend == "reference" or pipelined.refusal(call):
+        gathered = reference.all_gather(call, x)
+        return lambda: gathered
+    return pipelined.start_all_gather(call, pipelined.plan_for(call, settings), x).wait
+
+
+def _execute(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> tuple[Tensor, Tensor | None]:
+    backend = BACKENDS[plan.backend]
+    if call.op == GATHER:
+        return backend.all_gather_matmul(call, plan, x, w)
+    return backend.matmul_reduce_scatter(call, plan, x, w, meanwhile), None

@@ -1,0 +1,165 @@
+"""The autograd Functions of the sequence-parallel linears. ``weight`` has Megatron's layout, ``[out, in]``.
+
+    column   forward   all-gather-matmul
+             backward  frozen: matmul-reduce-scatter
+                       trainable: start the gather, input gradient, start the scatter, weight gradient
+    row      forward   matmul-reduce-scatter
+             backward  all-gather-matmul, then the weight gradient
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
+
+from mc2 import ops
+from mc2.config import current_settings
+from mc2.weight_grad import weight_gradient
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class ColumnSeqParallelLinear(torch.autograd.Function):
+    """``F.linear(cat(every rank's input_), weight, bias)``, where ``weight`` is this rank's output features.
+
+    With ``gradient_accumulation_fusion`` the weight's gradient is added to its ``main_grad``, if it has one.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input_: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        group: ProcessGroup | None,
+        gradient_accumulation_fusion: bool = False,
+    ) -> Tensor:
+        x, w = _begin(ctx, input_, weight, bias, group, gradient_accumulation_fusion)
+        # next_functions is empty under no_grad, where needs_input_grad is still set.
+        keep = ctx.trains_weight and not ctx.settings.all_gather_recomputation and bool(ctx.next_functions)
+        out, gathered = ops.gather_matmul(x, w, ctx.group, ctx.settings, keep)
+        ctx.save_for_backward(weight, gathered if keep else x if ctx.trains_weight else None)
+        return out if bias is None else out.add_(bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+        weight, x = ctx.saved_tensors
+        grad_output = grad_output.contiguous()
+        grad_input = grad_weight = meanwhile = None
+        if ctx.trains_weight:
+            regather = ctx.settings.all_gather_recomputation
+            gathered = ops.start_gather(x, ctx.group, ctx.settings) if regather else lambda: x
+
+            def meanwhile() -> None:
+                nonlocal grad_weight
+                grad_weight = weight_gradient(gathered(), ops.as_matrix(grad_output), ctx.fused_into)
+
+        if ctx.needs_input_grad[0]:
+            grad_input = ops.matmul_scatter(grad_output, weight.to(ctx.dtype), ctx.group, ctx.settings, meanwhile)
+        elif meanwhile:
+            meanwhile()
+        return grad_input, grad_weight, _bias_gradient(ctx, grad_output), None, None
+
+
+class RowSeqParallelLinear(torch.autograd.Function):
+    """This rank's rows of ``sum over ranks of F.linear(input_, weight)``, plus ``bias``.
+
+    The bias gradient covers this rank's tokens. The caller sums it over the group, as Megatron does.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input_: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        group: ProcessGroup | None,
+        gradient_accumulation_fusion: bool = False,
+    ) -> Tensor:
+        x, w = _begin(ctx, input_, weight, bias, group, gradient_accumulation_fusion)
+        out = ops.matmul_scatter(x, w, ctx.group, ctx.settings)
+        ctx.save_for_backward(weight, x if ctx.trains_weight else None)
+        return out if bias is None else out.add_(bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+        weight, x = ctx.saved_tensors
+        grad_input = grad_weight = gathered = None
+        if ctx.needs_input_grad[0]:
+            grad_input, gathered = ops.gather_matmul(
+                grad_output, weight.to(ctx.dtype), ctx.group, ctx.settings, ctx.trains_weight
+            )
+        elif ctx.trains_weight:
+            gathered = ops.start_gather(grad_output, ctx.group, ctx.settings)()
+        if gathered is not None:
+            grad_weight = weight_gradient(ops.as_matrix(x), gathered, ctx.fused_into)
+        return grad_input, grad_weight, _bias_gradient(ctx, grad_output), None, None
+
+
+class ColumnSeqParallelLinearWithFrozenWeight(ColumnSeqParallelLinear):
+    """The column Function with no weight gradient. It saves no input and gathers nothing in backward."""
+
+
+class RowSeqParallelLinearWithFrozenWeight(RowSeqParallelLinear):
+    """The row Function with no weight gradient. It saves no input and keeps no gathered gradient."""
+
+
+_FROZEN = (ColumnSeqParallelLinearWithFrozenWeight, RowSeqParallelLinearWithFrozenWeight)
+
+
+def column_parallel_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: ProcessGroup | None,
+    gradient_accumulation_fusion: bool = False,
+) -> Tensor:
+    """``[s / W, ..., in]`` to ``[s, ..., out / W]``, by the Function that suits ``weight.requires_grad``."""
+    function = ColumnSeqParallelLinear if weight.requires_grad else ColumnSeqParallelLinearWithFrozenWeight
+    return function.apply(x, weight, bias, group, gradient_accumulation_fusion)
+
+
+def row_parallel_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: ProcessGroup | None,
+    gradient_accumulation_fusion: bool = False,
+) -> Tensor:
+    """``[s, ..., in / W]`` to ``[s / W, ..., out]``, by the Function that suits ``weight.requires_grad``."""
+    function = RowSeqParallelLinear if weight.requires_grad else RowSeqParallelLinearWithFrozenWeight
+    return function.apply(x, weight, bias, group, gradient_accumulation_fusion)
+
+
+def _begin(
+    ctx: Any, input_: Tensor, weight: Tensor, bias: Tensor | None, group: ProcessGroup | None, fusion: bool
+) -> tuple[Tensor, Tensor]:
+    """Check the arguments, note what backward must know, and return the matmul's operands."""
+    x, w = ops.operands(input_, weight.t() if weight.dim() == 2 else weight)
+    if bias is not None:
+        _check_bias(bias, w)
+    ctx.group, ctx.settings, ctx.dtype = ops.resolve_group(group), current_settings(), x.dtype
+    ctx.trains_weight = ctx.needs_input_grad[1] and ctx._forward_cls not in _FROZEN
+    # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
+    ctx.fused_into = weight if fusion and ctx.trains_weight and weight.is_leaf else None
+    return x, w
+
+
+def _check_bias(bias: Tensor, w: Tensor) -> None:
+    if bias.shape != w.shape[1:] or bias.device != w.device:
+        raise ValueError(
+            f"mc2: the bias has shape {tuple(bias.shape)} on {bias.device}. "
+            f"Give it one value for each output feature: shape ({w.shape[1]},) on {w.device}."
+        )
+    if bias.dtype != w.dtype and not torch.is_autocast_enabled(w.device.type):
+        raise TypeError(f"mc2: the bias is {bias.dtype} and the weight is {w.dtype}. Cast both to one dtype.")
+
+
+def _bias_gradient(ctx: Any, grad_output: Tensor) -> Tensor | None:
+    return grad_output.sum(tuple(range(grad_output.dim() - 1))) if ctx.needs_input_grad[2] else None

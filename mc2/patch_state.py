@@ -1,0 +1,37 @@
+"""What is patched, and how to undo it.
+
+It is kept out of ``patches/``, of which ``import patches`` in a checkout would load a second copy.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+undo: ExitStack | None = None
+"""Restores Megatron when closed. None while mc2 is disabled."""
+
+applied_for_good: set[str] = set()
+"""The names of the device patches in place. They last as long as the process."""
+
+_ABSENT = object()
+
+
+def replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute until ``stack`` closes."""
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+
+    @stack.callback
+    def restore() -> None:
+        # A patch that was laid over ours stays. Ours, beneath it, passes calls through once mc2 is disabled.
+        if vars(owner).get(name) is not value:
+            return
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+def first_time(name: str) -> bool:
+    fresh = name not in applied_for_good
+    applied_for_good.add(name)
+    return fresh

@@ -1,0 +1,98 @@
+"""``--mc2-tune``: time the candidates when a group first meets a shape, and have the group agree on one."""
+
+import os
+import statistics
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from mc2 import collectives, devices, plan_file
+from mc2.backends import pipelined
+from mc2.call import ASCEND, REFERENCE, Call, Plan, dtype_name
+from mc2.config import Settings
+from mc2.log import logger
+
+_REPEATS = 3
+_CHUNKS = (1, 2, 4, 8)
+# The fixed rule keeps its place unless another candidate wins by more than timing noise.
+_WINNING_MARGIN = 0.97
+
+_agreed: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[Any, ...], Plan]] = weakref.WeakKeyDictionary()
+
+
+def applies(call: Call, settings: Settings, by_rule: Plan) -> bool:
+    """Explicit settings win over tuning. A scatter that hides behind other work cannot be timed without it."""
+    left_to_mc2 = settings.backend == settings.schedule == "auto" and settings.chunks is None
+    return left_to_mc2 and by_rule != REFERENCE and not call.has_meanwhile
+
+
+def tuned_plan(
+    call: Call, file: str | os.PathLike[str], by_rule: Plan, execute: Callable[[Plan], object]
+) -> tuple[Plan, str]:
+    rows = 1 << (call.rows - 1).bit_length()
+    agreed = _agreed.setdefault(call.group, {})
+    # The operators may take one row count of a bucket and refuse another.
+    key = (file, call.op, rows, call.k, call.n, call.dtype, call.device.type, by_rule == ASCEND)
+    if key not in agreed:
+        shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {dtype_name(call.dtype)}"
+        agreed[key] = _agree(call, Path(file), shape, by_rule, execute)
+    return agreed[key], "the fastest when tuned"
+
+
+def _agree(call: Call, path: Path, shape: str, by_rule: Plan, execute: Callable[[Plan], object]) -> Plan:
+    """Ranks may see different files, so none acts on its own: the lowest rank with a usable plan speaks for all."""
+    machine = f"{devices.hardware_name(call.device)}, {dist.get_backend(call.group)}, {len(call.shards)} ranks"
+    stored = problem = None
+    try:
+        stored = plan_file.read(path, machine, shape)
+    except ValueError as error:
+        problem = str(error)
+    views = collectives.share((stored, problem), call.group, call.device)
+    for rank, (_, problem) in enumerate(views):
+        if problem:
+            raise ValueError(f"mc2: on rank {rank} of the group, {problem}")
+    for plan in (Plan(*fields) for fields, _ in views if fields):
+        if _can_run(plan, call, by_rule):
+            return plan
+
+    seconds = _time(call, _candidates(call, by_rule), execute)
+    best = min(seconds, key=lambda plan: seconds[plan] * (_WINNING_MARGIN if plan == by_rule else 1))
+    if call.group.rank() == 0:
+        try:
+            plan_file.add(path, machine, shape, best, {str(plan): round(s * 1e3, 3) for plan, s in seconds.items()})
+        except (OSError, ValueError) as error:
+            # Raising on this rank alone would leave its peers waiting.
+            logger.warning("the plan for %s is in use, but could not be kept in %s: %s", shape, path, error)
+    return best
+
+
+def _can_run(plan: Plan, call: Call, by_rule: Plan) -> bool:
+    if plan == ASCEND:
+        return by_rule == ASCEND
+    return plan.schedule not in ("direct", "serial") or pipelined.can_send_directly(call)
+
+
+def _candidates(call: Call, by_rule: Plan) -> list[Plan]:
+    plans = [by_rule, REFERENCE, Plan("pipelined", "serial")]
+    plans += [Plan("pipelined", "direct", chunks) for chunks in _CHUNKS]
+    plans += [Plan("pipelined", "collective", chunks) for chunks in _CHUNKS[1:]]
+    return [plan for plan in dict.fromkeys(plans) if _can_run(plan, call, by_rule)]
+
+
+def _time(call: Call, plans: list[Plan], execute: Callable[[Plan], object]) -> dict[Plan, float]:
+    """Each plan's median time on its slowest rank. Every rank gets the same figures."""
+    samples: list[list[float]] = [[] for _ in plans]
+    for _ in range(1 + _REPEATS):
+        for plan, times in zip(plans, samples, strict=True):
+            devices.line_up(call.group, call.device)
+            start = time.perf_counter()
+            execute(plan)
+            devices.synchronize(call.device)
+            times.append(time.perf_counter() - start)
+    medians = collectives.share([statistics.median(times[1:]) for times in samples], call.group, call.device)
+    return dict(zip(plans, map(max, zip(*medians, strict=True)), strict=True))

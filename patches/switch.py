@@ -1,0 +1,54 @@
+"""Turning the fusion on and off."""
+
+import argparse
+from contextlib import ExitStack
+from typing import Any
+
+from mc2 import patch_state
+from mc2.arguments import settings_from
+from mc2.backends import scratch
+from mc2.config import current_settings, turbo_config
+from mc2.log import global_rank, logger
+from mc2.watcher import Watcher
+
+from . import accumulation, foreign_layers, linears, mindspeed
+
+
+def enable(**settings: Any) -> None:
+    """Update ``turbo_config`` and fuse Megatron's column and row linears, in models built before or after.
+
+    Call it on every rank. With MindSpeed, import its adaptor first.
+    """
+    current_settings().replace(**settings)  # a bad setting fails before anything is patched
+    layers = linears.import_layers()
+    mindspeed.refuse_conflicts(layers)
+    if patch_state.undo is None:
+        with ExitStack() as stack:
+            linears.apply(stack, layers)
+            accumulation.apply(stack, layers)
+            foreign_layers.apply(stack, layers)
+            stack.callback(Watcher().close)
+            stack.callback(scratch.release)
+            patch_state.undo = stack.pop_all()
+    turbo_config.update(**settings)
+
+
+def disable() -> None:
+    """Restore Megatron's own code. The settings stay as they are."""
+    stack, patch_state.undo = patch_state.undo, None
+    if stack is not None:
+        stack.close()
+
+
+def initialize_cfg_from_args(args: argparse.Namespace) -> None:
+    """Take the settings from parsed arguments (see ``add_arguments``), and ``enable()`` if they have ``--use-mc2``."""
+    if not getattr(args, "use_mc2", False):
+        turbo_config.update(**settings_from(args))
+        return
+    mindspeed.refuse_options(args)
+    enable(**settings_from(args))
+    if global_rank() == 0:
+        if getattr(args, "tensor_model_parallel_size", None) == 1:
+            logger.warning("--use-mc2 will fuse nothing: %s.", linears.ONE_RANK)
+        elif not getattr(args, "sequence_parallel", True):
+            logger.warning("--use-mc2 will fuse nothing: %s.", linears.NO_SEQUENCE_PARALLEL)
