@@ -5,7 +5,7 @@
 #   examples/pretrain_gpt.sh ~/Megatron-LM --use-mc2   # fused; further arguments go to the script too
 #
 # On accelerators add --bf16: the fused operators take 16-bit floats only.
-# Megatron-LM itself needs make, a C++ compiler and: pip install six pybind11 regex
+# Megatron-LM itself needs make, a C++ compiler and: pip install six pybind11 regex triton
 set -euo pipefail
 
 megatron=${1:?usage: $0 PATH_TO_MEGATRON_LM [--use-mc2] [more arguments]}

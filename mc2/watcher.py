@@ -1,6 +1,7 @@
 """Follows a job while mc2 is enabled, to log the report once and to run ``--mc2-profile``."""
 
 import atexit
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -48,7 +49,8 @@ class Watcher:
 
     def _at_exit(self) -> None:
         self._end_profile()
-        if self._steps == 0 and self._rank == 0:
+        crashed = hasattr(sys, "last_value")
+        if self._steps == 0 and self._rank == 0 and not crashed:
             self._log_report()
             if current_settings().profile is not None:
                 logger.warning("no profile was written: it starts after the first optimizer step, and none ran.")

@@ -26,6 +26,7 @@ def apply() -> None:
     _patch_cuda_module()
     _patch_tensors()
     dist.init_process_group = _on_gloo(dist.init_process_group)
+    dist.all_to_all_single = _with_listed_splits(dist.all_to_all_single)
     for name, hook in {
         "megatron.core.tensor_parallel.random": _patch_rng,
         "megatron.core.transformer.moe.moe_utils": _patch_moe,
@@ -126,6 +127,18 @@ def _on_gloo(init_process_group: Callable[..., None]) -> Callable[..., None]:
         init_process_group("gloo" if backend in (None, "nccl", "hccl") else backend, *args, **kwargs)
 
     return init
+
+
+def _with_listed_splits(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
+    # Megatron's MoE turns its split sizes into host values only if they are CUDA tensors.
+    @functools.wraps(all_to_all)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if isinstance(kwargs.get(name), torch.Tensor):
+                kwargs[name] = kwargs[name].tolist()
+        return all_to_all(*args, **kwargs)
+
+    return call
 
 
 def _patch_rng(module: ModuleType) -> None:

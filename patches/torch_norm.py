@@ -15,10 +15,13 @@ from mc2 import patch_state
 
 def apply() -> None:
     if patch_state.first_time("torch_norm"):
-        wrapt.register_post_import_hook(_allow_sequence_parallel, "megatron.core.transformer.torch_norm")
+        for home in ("megatron.core.transformer.torch_norm", "megatron.core.ops.norm.torch_norm"):
+            wrapt.register_post_import_hook(_allow_sequence_parallel, home)
 
 
 def _allow_sequence_parallel(module: ModuleType) -> None:
+    if "WrappedTorchNorm" not in vars(module):
+        return  # the older home, which only forwards to the newer
     build = module.WrappedTorchNorm.__new__
 
     def build_tagged(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:

@@ -16,7 +16,7 @@ def borrow(like: Tensor, rows: int, columns: int) -> Tensor:
     storage = _idle.pop() if _idle else None
     if storage is None or storage.nbytes() < size:
         del storage
-        storage = torch.UntypedStorage(size)
+        storage = like.new_empty(size, dtype=torch.uint8).untyped_storage()
     # A new tensor over a bare storage, since one made under inference_mode could not be written outside it.
     return like.new_empty(0).set_(storage, 0, (rows, columns), (columns, 1))
 

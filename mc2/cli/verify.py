@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import mc2
-from mc2 import collectives, devices
+from mc2 import collectives, devices, gpt
 from mc2.arguments import add_setting_flags, settings_from
 from mc2.backends.ascend import K_RANGE
-from mc2.cli import gpt, ranks
+from mc2.cli import ranks
 from mc2.log import logger
 
 # The largest relative difference, in a loss or in one parameter's gradient, that rounding explains.

@@ -1,0 +1,1 @@
+"""What `mc2 bench` measures, and how."""

@@ -1,0 +1,53 @@
+"""The shapes and the named models that the benchmark runs."""
+
+import argparse
+import re
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    """One rank's matmul: ``rows`` counts the whole group's, and the weight's shard is ``[n, k]``."""
+
+    rows: int
+    k: int
+    n: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.k}x{self.n}"
+
+
+class Model(NamedTuple):
+    hidden: int
+    ffn: int
+    heads: int
+    query_groups: int
+    vocabulary: int
+    length: int
+    batch: int
+    llama_style: bool = True
+
+    def linears(self, world: int) -> list[tuple[str, Shape]]:
+        rows, qkv = self.length * self.batch, self.hidden + 2 * self.query_groups * (self.hidden // self.heads)
+        return [
+            ("column", Shape(rows, self.hidden, qkv // world)),
+            ("row", Shape(rows, self.hidden // world, self.hidden)),
+            ("column", Shape(rows, self.hidden, self.ffn * (2 if self.llama_style else 1) // world)),
+            ("row", Shape(rows, self.ffn // world, self.hidden)),
+        ]
+
+
+MODELS = {
+    "small": Model(512, 2048, 8, 8, 4096, 128, 8, llama_style=False),
+    "llama2-7b": Model(4096, 11008, 32, 32, 32000, 4096, 1),
+    "llama2-70b": Model(8192, 28672, 64, 8, 32000, 4096, 1),
+    "qwen2.5-7b": Model(3584, 18944, 28, 4, 152064, 4096, 1),
+    "qwen2.5-72b": Model(8192, 29568, 64, 8, 152064, 4096, 1),
+}
+DEFAULT_SHAPE = Shape(2048, 1024, 1024)
+
+
+def parse_shape(text: str) -> Shape:
+    sizes = re.split(r"\s*[x\N{MULTIPLICATION SIGN},]\s*", text.strip().lower())
+    if len(sizes) != 3 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(f"must be ROWSxKxN, such as {DEFAULT_SHAPE}, not {text!r}")
+    return Shape(*map(int, sizes))

@@ -1,0 +1,67 @@
+"""Times a case's contenders in turn, so that a drift in the machine's speed falls on all alike."""
+
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from mc2 import collectives, devices
+from mc2.bench.memory import measure_memory
+
+# A sample repeats a short call for about this long, so that lining the ranks up does not swamp it.
+_SAMPLE_SECONDS = 0.03
+
+
+class Contender(NamedTuple):
+    """Contenders that share a name are ways to do one thing, and the fastest stands for them."""
+
+    name: str
+    run: Callable[[], object]
+    setting: Callable[[], AbstractContextManager[object]] = nullcontext
+
+
+def compare(
+    contenders: list[Contender], repeats: int, device: torch.device, tick: Callable[[], object] = lambda: None
+) -> dict[str, dict[str, Any]]:
+    """For each name: the median and quartiles of the slowest rank's time, and the memory."""
+    gc.collect()
+    gc.freeze()  # a collection that walks all of torch would land in someone's sample
+    calls, memory = [], []
+    for contender in contenders:
+        with contender.setting():
+            memory.append(measure_memory(contender.run, device))
+            calls.append(math.ceil(_SAMPLE_SECONDS / _sample(contender, 1, device)))
+    samples: list[list[float]] = [[] for _ in contenders]
+    for _ in range(repeats):
+        for contender, count, times in zip(contenders, calls, samples, strict=True):
+            with contender.setting():
+                times.append(_sample(contender, count, device) * 1e3)
+        tick()
+    gc.unfreeze()
+
+    results: dict[str, dict[str, Any]] = {}
+    for contender, times, (peak, saved) in zip(contenders, samples, memory, strict=True):
+        low, median, high = statistics.quantiles(times, method="inclusive") if repeats > 1 else times * 3
+        if contender.name not in results or median < results[contender.name]["median_ms"]:
+            results[contender.name] = {
+                "median_ms": median,
+                "quartiles_ms": [low, high],
+                "peak_bytes": peak,
+                "saved_bytes": saved,
+            }
+    return results
+
+
+def _sample(contender: Contender, calls: int, device: torch.device) -> float:
+    contender.run()  # the previous contender has left the caches and the buffers cold
+    devices.line_up(None, device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        contender.run()
+    devices.synchronize(device)
+    return max(collectives.share((time.perf_counter() - start) / calls, None, device))

@@ -1,0 +1,197 @@
+"""``mc2 bench``: time mc2 against stock Megatron, the best serial pair and plain chunked collectives."""
+
+import argparse
+import importlib.util
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+import mc2
+from mc2 import devices, gpt
+from mc2.arguments import add_setting_flags, settings_from
+from mc2.bench import link, results
+from mc2.bench.cases import GEMM, MC2, TRANSFER, Cases, fused
+from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, Shape, parse_shape
+from mc2.bench.timing import Contender, compare
+from mc2.call import GATHER, SCATTER
+from mc2.cli import ranks
+from mc2.files import replacing
+from mc2.log import logger
+
+FORMAT_VERSION = 1
+_GROUPS = ("ops", "layers", "step")
+
+Planned = tuple[str, str, Callable[[], list[Contender]]]
+"""A case's name, its shape, and how to build it. Cases are built one at a time, to spare memory."""
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.chart and not importlib.util.find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib: pip install matplotlib")
+    if args.chart and args.chart.suffix not in (".png", ".svg", ".pdf"):
+        parser.error("--chart must end in .png, .svg or .pdf")
+    for output in filter(None, (args.json, args.chart)):
+        if output.is_dir() or not os.access(next(p for p in output.resolve().parents if p.exists()), os.W_OK):
+            parser.error(f"cannot write the file {str(output)!r}. Name another.")
+    if args.link:
+        if args.device not in ("auto", "cpu") or (ranks.is_rank() and not link.is_private()):
+            parser.error("--link limits CPU ranks that bench starts itself. Drop --link, or drop torchrun and --device.")
+        args.device = "cpu"
+        if not ranks.is_rank():
+            link.enter_private_namespace(["bench", *argv])
+    return ranks.launch(["bench", *argv], args, partial(_bench, args))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mc2 bench", description=__doc__.partition(": ")[2], allow_abbrev=False)
+    ranks.add_arguments(parser)
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_argument(
+        "--shape",
+        **several,
+        type=parse_shape,
+        metavar="ROWSxKxN",
+        help=f"one rank's matmul, with the whole group's rows (default: the model's four, or else {DEFAULT_SHAPE})",
+    )
+    parser.add_argument("--model", choices=MODELS, help="whose linears and GPT step to time (default step: small)")
+    parser.add_argument("--seq-length", type=ranks.positive, metavar="N", help="in place of the model's")
+    parser.add_argument("--cases", **several, choices=_GROUPS, help="default: ops layers step; no step for a bare --shape")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16; float32 on CPU")
+    parser.add_argument(
+        "--link",
+        **several,
+        type=link.parse_link,
+        metavar="RATE",
+        help="run CPU ranks on a loopback limited to RATE, such as 1gbit; "
+        "0.75x finds the rate at which the first shape's gather takes 0.75 of its GEMM",
+    )
+    parser.add_argument("--repeats", type=ranks.positive, default=7, metavar="N", help="samples of each (default: 7)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw them here, as .png, .svg or .pdf")
+    add_setting_flags(parser, ("backend", "schedule", "chunks", "all_gather_recomputation", "tune"))
+    return parser
+
+
+def _bench(args: argparse.Namespace, device: torch.device) -> int:
+    world, leader = dist.get_world_size(), dist.get_rank() == 0
+    dtype = args.dtype or ("float32" if device.type == "cpu" else "bfloat16")
+    linears = _linears(args, world)
+    mc2.turbo_config.update(**settings_from(args))
+    logger.disabled = True  # every enable() would log its report
+    cases = Cases(gpt.start_megatron(world, args.timeout), device, getattr(torch, dtype))
+    planned = list(_plan(args, cases, linears))
+    document = _describe(device, dtype)
+    if leader:
+        print("mc2 bench:", document["setup"], flush=True)
+
+    links = args.link or [link.Link()]
+    progress = tqdm(total=len(links) * len(planned) * args.repeats, disable=None if leader else True, leave=False)
+    for wanted in links:
+        rate = _calibrate(cases, linears[0][1], wanted.ratio, device) if wanted.ratio else wanted.rate
+        if rate:
+            link.set_rate(rate)
+        for name, shape, build in planned:
+            progress.set_description(name)
+            contenders = build()
+            if rate and name.startswith("GPT"):
+                contenders.append(Contender(f"{MC2}, unlimited link", contenders[-1].run, partial(_unlimited, rate)))
+            figures = compare(contenders, args.repeats, device, progress.update)
+            results.add_ratios(figures)
+            document["cases"].append({"name": name, "shape": shape, "link_bits_per_second": rate, "contenders": figures})
+            if leader:
+                done = f"[{len(document['cases'])}/{len(links) * len(planned)}] "
+                progress.write("\n" + done + results.table(document["cases"][-1]))
+                _write_json(args.json, document)
+    progress.close()
+    if leader and args.chart:
+        results.draw_chart(document, args.chart)
+    return 0
+
+
+def _linears(args: argparse.Namespace, world: int) -> list[tuple[str, Shape]]:
+    args.cases = args.cases or (("ops", "layers") if args.shape and not args.model else ("ops", "layers", "step"))
+    model = MODELS[args.model or "small"]
+    args.gpt = model = model._replace(length=args.seq_length or model.length)
+    if args.model and not args.shape:
+        linears = model.linears(world)
+    else:
+        linears = [(kind, shape) for shape in args.shape or [DEFAULT_SHAPE] for kind in ("column", "row")]
+    sizes = [(f"the rows of {shape}", shape.rows) for _, shape in linears]
+    if "step" in args.cases or (args.model and not args.shape):
+        sizes += [("the model's query groups", model.query_groups), ("the sequence length", model.length)]
+    for name, size in sizes:
+        if size % world:
+            raise ValueError(f"mc2: {world} ranks do not divide {name} ({size}). Change that, or --ranks.")
+    return linears
+
+
+def _plan(args: argparse.Namespace, cases: Cases, linears: list[tuple[str, Shape]]) -> Iterator[Planned]:
+    states = {"trainable": False, "frozen": True}
+    if "ops" in args.cases:
+        for kind, shape in linears:
+            yield GATHER if kind == "column" else SCATTER, str(shape), partial(cases.operation, kind, shape)
+    if "layers" in args.cases:
+        for kind, shape in linears:
+            for state, frozen in states.items():
+                yield f"{kind} layer, {state}", str(shape), partial(cases.layer, kind, shape, frozen)
+    if "step" in args.cases:
+        sizes = f"hidden {args.gpt.hidden}, 2 layers, {args.gpt.length}x{args.gpt.batch} tokens"
+        for state, frozen in states.items():
+            yield f"GPT step, {state}", sizes, partial(cases.step, args.gpt, frozen)
+
+
+def _calibrate(cases: Cases, shape: Shape, ratio: float, device: torch.device) -> float:
+    """The rate at which the shape's gather takes ``ratio`` of the time of its GEMM."""
+    parts = [contender for contender in cases.operation("column", shape) if contender.name in (GEMM, TRANSFER)]
+    rate = 1e9
+    for _ in range(3):
+        link.set_rate(rate)
+        figures = compare(parts, 5, device)
+        rate = min(100e9, rate * figures[TRANSFER]["median_ms"] / (ratio * figures[GEMM]["median_ms"]))
+    return rate
+
+
+@contextmanager
+def _unlimited(rate: float) -> Iterator[None]:
+    link.set_rate(None)
+    with fused():
+        yield
+    link.set_rate(rate)
+
+
+def _describe(device: torch.device, dtype: str) -> dict[str, Any]:
+    import megatron.core
+
+    world, hardware = dist.get_world_size(), devices.hardware_name(device)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    oversubscribed = device.type == "cpu" and int(os.environ.get("LOCAL_WORLD_SIZE", world)) > cores
+    return {
+        "version": FORMAT_VERSION,
+        "setup": f"{world} {device.type.upper()} ranks ({hardware}, {dist.get_backend()}), {dtype}"
+        + (f", oversubscribed on {cores} cores" if oversubscribed else ""),
+        "device": device.type,
+        "hardware": hardware,
+        "ranks": world,
+        "oversubscribed": oversubscribed,
+        "dtype": dtype,
+        "torch": torch.__version__,
+        "megatron": megatron.core.__version__,
+        "settings": repr(mc2.turbo_config),
+        "cases": [],
+    }
+
+
+def _write_json(path: Path | None, document: dict[str, Any]) -> None:
+    if path:
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(document, indent=1) + "\n")

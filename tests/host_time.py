@@ -1,0 +1,67 @@
+"""A benchmark, not a test: the host time of a call whose Ascend operator is a no-op.
+
+    torchrun --standalone --nproc-per-node 2 -m tests.host_time
+"""
+
+import statistics
+import time
+import types
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+import mc2
+from mc2 import gpt
+from mc2.patches.device import adapt_megatron_to
+from tests import npu_double
+
+CALLS, SAMPLES = 500, 41
+
+
+def microseconds(call):
+    samples = []
+    for _ in range(SAMPLES):
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        samples.append((time.perf_counter() - start) / CALLS * 1e6)
+    return statistics.median(samples)
+
+
+def main():
+    adapt_megatron_to("cpu")
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+    dist.init_process_group("gloo")
+    group = gpt.start_megatron(2, 60)
+    x = torch.zeros(8, 2, 256, dtype=torch.bfloat16, requires_grad=True)
+    options = {"config": gpt.transformer_config(2, 2, 1, x.dtype), "init_method": torch.nn.init.zeros_, "bias": False}
+    column = ColumnParallelLinear(256, 512, **options)
+    row = RowParallelLinear(512, 256, input_is_parallel=True, skip_bias_add=False, **options)
+    gathered, scattered, w = (x.new_empty(32, 256), x.new_empty(0)), x.new_empty(8, 256), column.weight.detach().t()
+    communicator = types.SimpleNamespace(get_hccl_comm_name=lambda rank: "name")
+
+    with npu_double.installed() as double:
+        double.npu_all_gather_base_mm = lambda *args, **kwargs: gathered
+        double.npu_mm_reduce_scatter_base = lambda *args: scattered
+        double.communicator = lambda group: communicator
+        mc2.enable(backend="ascend")
+        for name, call in {
+            "all_gather_matmul": partial(mc2.all_gather_matmul, x.detach(), w, group),
+            "matmul_reduce_scatter": partial(mc2.matmul_reduce_scatter, x.detach(), w, group),
+            "column_parallel_linear": partial(mc2.column_parallel_linear, x, column.weight, group=group),
+            "row_parallel_linear": partial(mc2.row_parallel_linear, x, row.weight, group=group),
+            "Megatron's column layer, whole": partial(column, x),
+            "Megatron's row layer, whole": partial(row, x),
+        }.items():
+            call()
+            if dist.get_rank() == 0:
+                print(f"{name:32}{microseconds(call):6.1f} us")
+            dist.barrier()
+        mc2.disable()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
