@@ -1,6 +1,5 @@
 """The two operations. ``x`` has the sequence on dimension 0 and features last."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -12,27 +11,26 @@ from mc2 import dispatch
 from mc2.call import GATHER, SCATTER, Call, Meanwhile
 from mc2.config import Settings, current_settings
 
-# Reshapes without making an autograd view, which could not be changed in place once a Function has returned it.
-_own_view = torch.ops.aten._unsafe_view.default
+_DTYPES = frozenset(
+    (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64)
+)
 
 
-@torch.no_grad()
 def all_gather_matmul(x: Tensor, w: Tensor, group: ProcessGroup | None) -> Tensor:
     """``cat(every rank's x) @ w``, with the gather hidden behind the matmul. No autograd.
 
     ``x`` is ``[s, ..., k]``, ``w`` is ``[k, n]``, and the result is ``[W * s, ..., n]``.
     """
-    x, w = operands(x, w)
+    x, w = operands(_detached(x), _detached(w))
     return gather_matmul(x, w, resolve_group(group), current_settings())[0]
 
 
-@torch.no_grad()
 def matmul_reduce_scatter(x: Tensor, w: Tensor, group: ProcessGroup | None) -> Tensor:
     """This rank's rows of ``sum over ranks of x @ w``, with the scatter hidden behind the matmul. No autograd.
 
     ``x`` is ``[s, ..., k]``, ``w`` is ``[k, n]``, and the result is ``[s / W, ..., n]``.
     """
-    x, w = operands(x, w)
+    x, w = operands(_detached(x), _detached(w))
     return matmul_scatter(x, w, resolve_group(group), current_settings())
 
 
@@ -40,25 +38,23 @@ def gather_matmul(
     x: Tensor, w: Tensor, group: ProcessGroup, settings: Settings, keep_gathered: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The product, and on request the gathered input as a matrix."""
-    length, *middle, k = x.shape
-    world, n, matrix = group.size(), w.shape[1], as_matrix(x)
+    world, matrix, (k, n) = group.size(), as_matrix(x), w.shape
     call = Call(GATHER, (matrix.shape[0],) * world, k, n, x.dtype, x.device, group, keep_gathered)
     out, gathered = dispatch.run(call, settings, matrix, w)
-    return _own_view(out, (length * world, *middle, n)), gathered
+    return _shaped_like(x, out, x.shape[0] * world, n), gathered
 
 
 def matmul_scatter(
     x: Tensor, w: Tensor, group: ProcessGroup, settings: Settings, meanwhile: Meanwhile = None
 ) -> Tensor:
-    length, *middle, k = x.shape
-    world, n, matrix = group.size(), w.shape[1], as_matrix(x)
+    world, length, matrix, (k, n) = group.size(), x.shape[0], as_matrix(x), w.shape
     if length % world:
         raise ValueError(
             f"mc2: the sequence length {length} (dimension 0) is not divisible by the group size {world}. "
             f"Pad the sequence to a multiple of {world}."
         )
     call = Call(SCATTER, (matrix.shape[0] // world,) * world, k, n, x.dtype, x.device, group, False, bool(meanwhile))
-    return _own_view(dispatch.run(call, settings, matrix, w, meanwhile)[0], (length // world, *middle, n))
+    return _shaped_like(x, dispatch.run(call, settings, matrix, w, meanwhile)[0], length // world, n)
 
 
 def start_gather(x: Tensor, group: ProcessGroup, settings: Settings) -> Callable[[], Tensor]:
@@ -70,8 +66,18 @@ def start_gather(x: Tensor, group: ProcessGroup, settings: Settings) -> Callable
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    *leading, features = x.shape
-    return x.contiguous().view(math.prod(leading), features)
+    return x.contiguous().flatten(0, -2)
+
+
+def _shaped_like(x: Tensor, matrix: Tensor, length: int, n: int) -> Tensor:
+    shape = list(x.shape)
+    shape[0], shape[-1] = length, n
+    # .data, because a view could not be changed in place once a Function has returned it.
+    return matrix.view(*shape).data
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def resolve_group(group: ProcessGroup | None) -> ProcessGroup:
@@ -104,8 +110,3 @@ def operands(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     if w.device != device:
         raise ValueError(f"mc2: the input is on {device} and the weight is on {w.device}. Move both to one device.")
     return x, w
-
-
-_DTYPES = frozenset(
-    (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64)
-)

@@ -45,7 +45,7 @@ def start(tp=None, pp=1, ep=1):
     layout = (tp or dist.get_world_size(), pp, ep)
     if layout != _layout:
         parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(layout[0], pp, expert_model_parallel_size=ep)
+        parallel_state.initialize_model_parallel(layout[0], pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=1 if ep > 1 else None)
         _layout = layout
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     return parallel_state.get_tensor_model_parallel_group()
@@ -62,6 +62,7 @@ def config(dtype=torch.float32, **options):
         "tensor_model_parallel_size": tp,
         "pipeline_model_parallel_size": pp,
         "expert_model_parallel_size": ep,
+        "expert_tensor_parallel_size": 1 if ep > 1 else tp,  # gloo cannot gather the uneven tokens of both at once
         "sequence_parallel": tp > 1,
         "use_cpu_initialization": True,
         "hidden_dropout": 0.0,

@@ -1,5 +1,6 @@
 """torch_npu's fused operators, and the limits that the vendor documents for them (docs/ascend.md)."""
 
+import functools
 import weakref
 from typing import Any, NamedTuple
 
@@ -59,14 +60,16 @@ def refusal(call: Call) -> str | None:
 
 
 def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
+    if x.shape[0] == 1:
+        x = x.view(-1).view(1, -1)  # one row counts as contiguous even with the strides of a transpose
     out, gathered = _torch_npu().npu_all_gather_base_mm(
-        x, _dense(w), _communicator_name(call.group), len(call.shards), gather_output=call.keep_gathered
+        x, _dense(call, w), _communicator_name(call.group), len(call.shards), gather_output=call.keep_gathered
     )
     return out, gathered if call.keep_gathered else None
 
 
 def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
-    return _torch_npu().npu_mm_reduce_scatter_base(x, _dense(w), _communicator_name(call.group), len(call.shards))
+    return _torch_npu().npu_mm_reduce_scatter_base(x, _dense(call, w), _communicator_name(call.group), len(call.shards))
 
 
 def _torch_npu() -> Any:
@@ -80,10 +83,9 @@ def _torch_npu() -> Any:
     return torch_npu
 
 
-def _dense(w: Tensor) -> Tensor:
+def _dense(call: Call, w: Tensor) -> Tensor:
     """The operators read ``w`` as contiguous or as the transpose of that, and do not repair other strides."""
-    k, n = w.shape
-    return w if w.stride() in ((1, k), (n, 1)) else w.clone(memory_format=torch.contiguous_format)
+    return w if w.stride() in ((1, call.k), (call.n, 1)) else w.clone(memory_format=torch.contiguous_format)
 
 
 def _communicator_name(group: ProcessGroup) -> str:
@@ -92,6 +94,7 @@ def _communicator_name(group: ProcessGroup) -> str:
     return backend.get_hccl_comm_name(dist.get_rank())
 
 
+@functools.cache
 def _npu_device() -> torch.device:
     # "npu" is torch_npu's name for this device type. The generic name needs no registration.
     return torch.device(torch._C._get_privateuse1_backend_name())

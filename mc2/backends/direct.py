@@ -1,125 +1,166 @@
 """Direct exchange: every rank sends its pieces straight to every peer.
 
-    gather    link     | 0 | 1 | 2 | 3 |                scatter   compute  | 0 | 1 | 2 | 3 | own rows | sum
-              compute  | own rows | 0 | 1 | 2 | 3 |               link         | 0 | 1 | 2 | 3 |
+    gather    link     |   0   |  1 | 2|                scatter   compute  |0 |  1 |   2   |  own rows  | sum
+              compute  | own rows |   0   |  1 | 2|               link        |0 |  1 |   2   |
 
+The piece that cannot overlap, a gather's last and a scatter's first, is the smallest.
 The ``serial`` schedule moves the same bytes around one whole matmul, for calls too small to cut.
 """
 
-from collections.abc import Iterator
-from itertools import accumulate
+import functools
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from mc2.backends import scratch
 from mc2.backends.exchange import Exchange
-from mc2.backends.pieces import cut, multiply
-from mc2.call import Call, Meanwhile, Plan
+from mc2.backends.pieces import multiply
+from mc2.call import GATHER, Call, Meanwhile, Plan
 from mc2.ranges import phase
 
+Blocks = Sequence[Tensor]
+"""A matrix for each rank of the group."""
 
-class _Layout:
-    """Where each rank's rows, and each piece of them, lie in the full matrix."""
 
-    def __init__(self, call: Call, chunks: int) -> None:
-        world = len(call.shards)
-        self.rank = call.group.rank()
-        self.rounds = range(min(chunks, max(call.shards)))
-        starts = list(accumulate(call.shards, initial=0))
-        self.own = slice(starts[self.rank], starts[self.rank + 1])
-        self.own_pieces = cut(0, call.shards[self.rank], len(self.rounds))
+class _Transfer:
+    def __init__(self, call: Call, inboxes: Blocks, chunks: int) -> None:
+        self._call, self._chunks = call, min(chunks, max(call.shards))
+        self.rank, world = call.group.rank(), len(call.shards)
         # Each rank starts with its next neighbour, so that no rank is everyone's first target.
         self.peers = [(self.rank + step) % world for step in range(1, world)]
-        self.pieces = {peer: cut(starts[peer], call.shards[peer], len(self.rounds)) for peer in self.peers}
+        self.rounds = range(self._chunks)
+        self._inboxes = {peer: self.cut(inboxes[peer]) for peer in self.peers}
+        incoming = [[(peer, pieces[i]) for peer, pieces in self._inboxes.items()] for i in self.rounds]
+        self._exchange = Exchange(call, incoming)
+
+    def cut(self, block: Tensor) -> Sequence[Tensor]:
+        if self._chunks == 1:
+            return (block,)
+        return block.split_with_sizes(_taper(block.shape[0], self._chunks, len(self._call.shards), self._call.op))
 
 
-class Gather:
-    """A gather in flight into ``gathered``."""
+class Gather(_Transfer):
+    """A gather in flight. Each peer's rows land in its block of ``inboxes``."""
 
-    def __init__(self, call: Call, x: Tensor, gathered: Tensor, chunks: int) -> None:
-        self._x, self._gathered = x, gathered
-        self._layout = layout = _Layout(call, chunks)
-        self._exchange = Exchange(
-            call, [[(peer, gathered[layout.pieces[peer][i]]) for peer in layout.peers] for i in layout.rounds]
-        )
-        for piece in layout.own_pieces:
-            outgoing = x[piece]
-            self._exchange.send([(peer, outgoing) for peer in layout.peers])
+    def __init__(self, call: Call, x: Tensor, inboxes: Blocks, chunks: int) -> None:
+        super().__init__(call, inboxes, chunks)
+        for piece in self.cut(x):
+            self._exchange.send([(peer, piece) for peer in self.peers])
 
-    def arrivals(self) -> Iterator[tuple[slice, Tensor]]:
-        """Each piece and its place, own rows first. The order is fixed, so results repeat bit for bit."""
-        yield self._layout.own, self._x
-        for i in self._layout.rounds:
+    def arrivals(self) -> Iterator[tuple[int, int, Tensor]]:
+        """The peer, the round and the piece. The order is fixed, so results repeat bit for bit."""
+        for i in self.rounds:
             self._exchange.receive(i)
-            for pieces in self._layout.pieces.values():
-                yield pieces[i], self._gathered[pieces[i]]
+            for peer, pieces in self._inboxes.items():
+                yield peer, i, pieces[i]
+
+    def finish(self) -> None:
         self._exchange.finish()
+
+
+class Scatter(_Transfer):
+    """A reduce-scatter in flight. The caller sends each peer's block of the product, round by round."""
+
+    def __init__(self, call: Call, partials: Blocks, inboxes: Blocks, chunks: int) -> None:
+        super().__init__(call, inboxes, chunks)
+        self.partials = [self.cut(block) for block in partials]
+
+    def send(self, index: int) -> None:
+        self._exchange.send([(peer, self.partials[peer][index]) for peer in self.peers])
+
+    def finish(self, out: Tensor) -> None:
+        """Sum into ``out``, which may be this rank's own block."""
+        terms = [self._inboxes.get(rank, own) for rank, own in enumerate(self.partials)]
+        for i, piece in enumerate(self.cut(out)):
+            self._exchange.receive(i)
+            _add_up([term[i] for term in terms], piece)
+        self._exchange.finish()
+
+
+class WholeGather:
+    """A gather in flight into one new matrix."""
+
+    def __init__(self, call: Call, x: Tensor, chunks: int = 1) -> None:
+        self._gathered = x.new_empty(call.rows, x.shape[1])
+        blocks = self._gathered.split_with_sizes(call.shards)
+        self.transfer = Gather(call, x, blocks, chunks)
+        blocks[self.transfer.rank].copy_(x)
 
     def wait(self) -> Tensor:
-        self._gathered[self._layout.own] = self._x
-        self._exchange.finish()
+        self.transfer.finish()
         return self._gathered
 
 
+def reduce_scatter(call: Call, partial: Tensor, meanwhile: Meanwhile = None) -> Tensor:
+    """The bare transfer, of a product that is already whole. It may overwrite this rank's rows of ``partial``."""
+    length = call.shards[call.group.rank()]
+    inboxes = partial.new_empty(len(call.shards), length, call.n).unbind()
+    scatter = Scatter(call, partial.split_with_sizes(call.shards), inboxes, chunks=1)
+    scatter.send(0)
+    if meanwhile:
+        meanwhile()
+    out = partial.new_empty(length, call.n)
+    scatter.finish(out)
+    return out
+
+
 def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
-    gathered = x.new_empty(call.rows, x.shape[1]) if call.keep_gathered else scratch.borrow(x, call.rows, x.shape[1])
-    gather = Gather(call, x, gathered, plan.chunks)
     out = x.new_empty(call.rows, call.n)
     if plan.schedule == "serial":
-        multiply(gather.wait(), w, out)
-    else:
-        for place, piece in gather.arrivals():
-            multiply(piece, w, out[place])
+        gathered = WholeGather(call, x).wait()
+        return multiply(gathered, w, out), gathered if call.keep_gathered else None
     if call.keep_gathered:
-        return out, gather.wait()
-    scratch.give_back(gathered)
+        whole = WholeGather(call, x, plan.chunks)
+        _multiply_arrivals(whole.transfer, x, w, out.split_with_sizes(call.shards))
+        return out, whole.wait()
+    with scratch.blocks(x, _without_own(call, call.shards), x.shape[1]) as inboxes:
+        gather = Gather(call, x, inboxes, plan.chunks)
+        _multiply_arrivals(gather, x, w, out.split_with_sizes(call.shards))
+        gather.finish()
     return out, None
 
 
-class Scatter:
-    """A reduce-scatter in flight. The caller fills ``partial`` and sends it round by round."""
-
-    def __init__(self, call: Call, like: Tensor, chunks: int) -> None:
-        self.layout = layout = _Layout(call, chunks)
-        length = call.shards[layout.rank]
-        self._staging = scratch.borrow(like, call.rows + len(layout.peers) * length, call.n)
-        self.partial, *inboxes = self._staging.split([call.rows] + [length] * len(layout.peers))
-        self._inboxes = dict(zip(layout.peers, inboxes, strict=True))
-        self._exchange = Exchange(
-            call, [[(peer, inbox[piece]) for peer, inbox in self._inboxes.items()] for piece in layout.own_pieces]
-        )
-
-    def send(self, index: int) -> None:
-        self._exchange.send([(peer, self.partial[pieces[index]]) for peer, pieces in self.layout.pieces.items()])
-
-    def wait(self) -> Tensor:
-        own = self.partial[self.layout.own]
-        terms = [self._inboxes.get(rank, own) for rank in range(len(self._inboxes) + 1)]
-        out = torch.empty_like(own)
-        for i, piece in enumerate(self.layout.own_pieces):
-            self._exchange.receive(i)
-            _add_up([term[piece] for term in terms], out[piece])
-        self._exchange.finish()
-        scratch.give_back(self._staging)
-        return out
+def _multiply_arrivals(gather: Gather, x: Tensor, w: Tensor, outs: Blocks) -> None:
+    multiply(x, w, outs[gather.rank])
+    places = {peer: gather.cut(outs[peer]) for peer in gather.peers}
+    for peer, i, piece in gather.arrivals():
+        multiply(piece, w, places[peer][i])
 
 
 def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
-    scatter = Scatter(call, x, plan.chunks)
-    layout, partial = scatter.layout, scatter.partial
     if plan.schedule == "serial":
-        multiply(x, w, partial)
-        scatter.send(0)
-    else:
-        for i in layout.rounds:
-            for pieces in layout.pieces.values():
-                multiply(x[pieces[i]], w, partial[pieces[i]])
+        return reduce_scatter(call, multiply(x, w, x.new_empty(call.rows, call.n)), meanwhile)
+    rank, world = call.group.rank(), len(call.shards)
+    out, inputs = x.new_empty(call.shards[rank], call.n), x.split_with_sizes(call.shards)
+    lengths = _without_own(call, call.shards) + _without_own(call, [call.shards[rank]] * world)
+    with scratch.blocks(x, lengths, call.n) as staging:
+        partials = [*staging[:rank], out, *staging[rank + 1 : world]]
+        scatter = Scatter(call, partials, staging[world:], plan.chunks)
+        pieces = {peer: scatter.cut(inputs[peer]) for peer in scatter.peers}
+        for i in scatter.rounds:
+            for peer in scatter.peers:
+                multiply(pieces[peer][i], w, scatter.partials[peer][i])
             scatter.send(i)
-        multiply(x[layout.own], w, partial[layout.own])
-    if meanwhile:
-        meanwhile()
-    return scatter.wait()
+        multiply(inputs[rank], w, out)
+        if meanwhile:
+            meanwhile()
+        scatter.finish(out)
+    return out
+
+
+def _without_own(call: Call, lengths: Sequence[int]) -> list[int]:
+    own = call.group.rank()
+    return [0 if rank == own else length for rank, length in enumerate(lengths)]
+
+
+@functools.lru_cache(maxsize=64)
+def _taper(length: int, count: int, world: int, op: str) -> list[int]:
+    """Lengths that shrink by (W - 1) / W, with which no piece waits when link and matmul take equally long."""
+    totals = list(accumulate((((world - 1) / world) ** i for i in range(count)), initial=0.0))
+    lengths = [b - a for a, b in pairwise(round(length * total / totals[-1]) for total in totals)]
+    return lengths if op == GATHER else lengths[::-1]
 
 
 def _add_up(terms: list[Tensor], out: Tensor) -> None:

@@ -9,7 +9,7 @@ from mc2.config import Settings
 
 # Below this many rows a matmul is bound by reading the weight, which every piece reads again.
 _CPU_PIECE_ROWS = 128
-_CPU_PIECE_BYTES = 256 * 1024
+_CPU_PIECE_BYTES = 512 * 1024
 # An accelerator needs far larger pieces to fill its cores and to outweigh a collective's launch.
 _ACCELERATOR_PIECE_ROWS = 2048
 _MOST_CHUNKS = 4
@@ -50,11 +50,9 @@ def _chunks(call: Call, schedule: str) -> int:
     return max(1, min(most, _MOST_CHUNKS))
 
 
-def start_all_gather(call: Call, plan: Plan, x: Tensor) -> direct.Gather | chunked.Gather:
+def start_all_gather(call: Call, plan: Plan, x: Tensor) -> direct.WholeGather | chunked.Gather:
     """Begin a bare gather. Its ``wait()`` returns every rank's rows."""
-    if plan.schedule == "collective":
-        return chunked.Gather(call, x)
-    return direct.Gather(call, x, x.new_empty(call.rows, call.k), chunks=1)
+    return chunked.Gather(call, x) if plan.schedule == "collective" else direct.WholeGather(call, x)
 
 
 def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -112,7 +112,7 @@ class Cases:
         shards = (rows // self._world,) * self._world
         calls = [Call(op, shards, width, width, self._dtype, self._device, self._group) for op, width in transfers]
         whole = self._random(rows, calls[0].k)
-        shard, gathered = whole[: shards[0]], torch.empty_like(whole)
+        shard = whole[: shards[0]]
 
         def by_collectives() -> None:
             for call in calls:
@@ -120,13 +120,7 @@ class Cases:
 
         def directly() -> None:
             for call in calls:
-                if call.op == GATHER:
-                    direct.Gather(call, shard, gathered, chunks=1).wait()
-                else:
-                    scatter = direct.Scatter(call, whole, chunks=1)
-                    scatter.partial = whole
-                    scatter.send(0)
-                    scatter.wait()
+                direct.WholeGather(call, shard).wait() if call.op == GATHER else direct.reduce_scatter(call, whole)
 
         ways = (by_collectives, directly) if pipelined.can_send_directly(calls[0]) else (by_collectives,)
         return [Contender(TRANSFER, way) for way in ways]
