@@ -1,12 +1,13 @@
 """The autograd Functions of the sequence-parallel linears. ``weight`` has Megatron's layout, ``[out, in]``.
 
-    column   forward   all-gather-matmul
-             backward  frozen: matmul-reduce-scatter
-                       trainable: start the gather, input gradient, start the scatter, weight gradient
-    row      forward   matmul-reduce-scatter
-             backward  all-gather-matmul, then the weight gradient
+column   forward   all-gather-matmul
+         backward  frozen: matmul-reduce-scatter
+                   trainable: start the gather, input gradient, start the scatter, weight gradient
+row      forward   matmul-reduce-scatter
+         backward  all-gather-matmul, then the weight gradient
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +16,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from mc2 import ops
-from mc2.config import current_settings
-from mc2.weight_grad import weight_gradient
+from mc2.gradients import InputAndWeight, bias_gradient, column_gradients, row_gradients
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -38,30 +38,15 @@ class ColumnSeqParallelLinear(torch.autograd.Function):
     ) -> Tensor:
         x, w = _begin(ctx, input_, weight, bias, group, gradient_accumulation_fusion)
         # next_functions is empty under no_grad, where needs_input_grad is still set.
-        keep = ctx.trains_weight and not ctx.settings.all_gather_recomputation and bool(ctx.next_functions)
-        out, gathered = ops.gather_matmul(x, w, ctx.group, ctx.settings, keep)
+        keep = ctx.trains_weight and not ctx.route.settings.all_gather_recomputation and bool(ctx.next_functions)
+        out, gathered = ops.gather_matmul(x, w, ctx.route, keep)
         ctx.save_for_backward(weight, gathered if keep else x if ctx.trains_weight else None)
         return out if bias is None else out.add_(bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        weight, x = ctx.saved_tensors
-        grad_output = grad_output.contiguous()
-        grad_input = grad_weight = meanwhile = None
-        if ctx.trains_weight:
-            regather = ctx.settings.all_gather_recomputation
-            gathered = ops.start_gather(x, ctx.group, ctx.settings) if regather else lambda: x
-
-            def meanwhile() -> None:
-                nonlocal grad_weight
-                grad_weight = weight_gradient(gathered(), ops.as_matrix(grad_output), ctx.fused_into)
-
-        if ctx.needs_input_grad[0]:
-            grad_input = ops.matmul_scatter(grad_output, weight.to(ctx.dtype), ctx.group, ctx.settings, meanwhile)
-        elif meanwhile:
-            meanwhile()
-        return grad_input, grad_weight, _bias_gradient(ctx, grad_output), None, None
+        return _backward(ctx, grad_output, column_gradients)
 
 
 class RowSeqParallelLinear(torch.autograd.Function):
@@ -80,24 +65,14 @@ class RowSeqParallelLinear(torch.autograd.Function):
         gradient_accumulation_fusion: bool = False,
     ) -> Tensor:
         x, w = _begin(ctx, input_, weight, bias, group, gradient_accumulation_fusion)
-        out = ops.matmul_scatter(x, w, ctx.group, ctx.settings)
+        out = ops.matmul_scatter(x, w, ctx.route)
         ctx.save_for_backward(weight, x if ctx.trains_weight else None)
         return out if bias is None else out.add_(bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        weight, x = ctx.saved_tensors
-        grad_input = grad_weight = gathered = None
-        if ctx.needs_input_grad[0]:
-            grad_input, gathered = ops.gather_matmul(
-                grad_output, weight.to(ctx.dtype), ctx.group, ctx.settings, ctx.trains_weight
-            )
-        elif ctx.trains_weight:
-            gathered = ops.start_gather(grad_output, ctx.group, ctx.settings)()
-        if gathered is not None:
-            grad_weight = weight_gradient(ops.as_matrix(x), gathered, ctx.fused_into)
-        return grad_input, grad_weight, _bias_gradient(ctx, grad_output), None, None
+        return _backward(ctx, grad_output, row_gradients)
 
 
 class ColumnSeqParallelLinearWithFrozenWeight(ColumnSeqParallelLinear):
@@ -144,7 +119,7 @@ def _begin(
     x, w = ops.operands(input_, weight.t() if weight.dim() == 2 else weight)
     if bias is not None:
         _check_bias(bias, w)
-    ctx.group, ctx.settings, ctx.dtype = ops.resolve_group(group), current_settings(), x.dtype
+    ctx.route, ctx.dtype = ops.route_for(group), x.dtype
     ctx.trains_weight = ctx.needs_input_grad[1] and ctx._forward_cls not in _FROZEN
     # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
     ctx.fused_into = weight if fusion and ctx.trains_weight and weight.is_leaf else None
@@ -161,5 +136,8 @@ def _check_bias(bias: Tensor, w: Tensor) -> None:
         raise TypeError(f"mc2: the bias is {bias.dtype} and the weight is {w.dtype}. Cast both to one dtype.")
 
 
-def _bias_gradient(ctx: Any, grad_output: Tensor) -> Tensor | None:
-    return grad_output.sum(tuple(range(grad_output.dim() - 1))) if ctx.needs_input_grad[2] else None
+def _backward(ctx: Any, grad_output: Tensor, gradients: Callable[..., InputAndWeight]) -> Gradients:
+    weight, x = ctx.saved_tensors
+    weight = weight.to(ctx.dtype) if ctx.needs_input_grad[0] else None
+    grad_input, grad_weight = gradients(grad_output, x, weight, ctx.route, ctx.fused_into)
+    return grad_input, grad_weight, bias_gradient(grad_output) if ctx.needs_input_grad[2] else None, None, None

@@ -11,7 +11,8 @@ from torch.nn import Module
 
 def start_megatron(tensor_parallel: int, timeout_seconds: int) -> dist.ProcessGroup:
     """Make Megatron's groups, and return this rank's tensor-parallel one."""
-    from megatron.core import parallel_state, tensor_parallel as layers
+    from megatron.core import parallel_state
+    from megatron.core import tensor_parallel as layers
 
     parallel_state.initialize_model_parallel(
         tensor_parallel, distributed_timeout_minutes=math.ceil(timeout_seconds / 60), create_gloo_process_groups=False

@@ -1,6 +1,7 @@
 """The two operations. ``x`` has the sequence on dimension 0 and features last."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,13 +17,20 @@ _DTYPES = frozenset(
 )
 
 
+class Route(NamedTuple):
+    """Where a call's transfers go and how. A backward pass takes the route of its forward."""
+
+    group: ProcessGroup
+    settings: Settings
+
+
 def all_gather_matmul(x: Tensor, w: Tensor, group: ProcessGroup | None) -> Tensor:
     """``cat(every rank's x) @ w``, with the gather hidden behind the matmul. No autograd.
 
     ``x`` is ``[s, ..., k]``, ``w`` is ``[k, n]``, and the result is ``[W * s, ..., n]``.
     """
     x, w = operands(_detached(x), _detached(w))
-    return gather_matmul(x, w, resolve_group(group), current_settings())[0]
+    return gather_matmul(x, w, route_for(group))[0]
 
 
 def matmul_reduce_scatter(x: Tensor, w: Tensor, group: ProcessGroup | None) -> Tensor:
@@ -31,22 +39,20 @@ def matmul_reduce_scatter(x: Tensor, w: Tensor, group: ProcessGroup | None) -> T
     ``x`` is ``[s, ..., k]``, ``w`` is ``[k, n]``, and the result is ``[s / W, ..., n]``.
     """
     x, w = operands(_detached(x), _detached(w))
-    return matmul_scatter(x, w, resolve_group(group), current_settings())
+    return matmul_scatter(x, w, route_for(group))
 
 
-def gather_matmul(
-    x: Tensor, w: Tensor, group: ProcessGroup, settings: Settings, keep_gathered: bool = False
-) -> tuple[Tensor, Tensor | None]:
+def gather_matmul(x: Tensor, w: Tensor, route: Route, keep_gathered: bool = False) -> tuple[Tensor, Tensor | None]:
     """The product, and on request the gathered input as a matrix."""
+    group, settings = route
     world, matrix, (k, n) = group.size(), as_matrix(x), w.shape
     call = Call(GATHER, (matrix.shape[0],) * world, k, n, x.dtype, x.device, group, keep_gathered)
     out, gathered = dispatch.run(call, settings, matrix, w)
     return _shaped_like(x, out, x.shape[0] * world, n), gathered
 
 
-def matmul_scatter(
-    x: Tensor, w: Tensor, group: ProcessGroup, settings: Settings, meanwhile: Meanwhile = None
-) -> Tensor:
+def matmul_scatter(x: Tensor, w: Tensor, route: Route, meanwhile: Meanwhile = None) -> Tensor:
+    group, settings = route
     world, length, matrix, (k, n) = group.size(), x.shape[0], as_matrix(x), w.shape
     if length % world:
         raise ValueError(
@@ -57,8 +63,9 @@ def matmul_scatter(
     return _shaped_like(x, dispatch.run(call, settings, matrix, w, meanwhile)[0], length // world, n)
 
 
-def start_gather(x: Tensor, group: ProcessGroup, settings: Settings) -> Callable[[], Tensor]:
+def start_gather(x: Tensor, route: Route) -> Callable[[], Tensor]:
     """Begin to gather ``x``. The returned function waits, and gives every rank's rows as a matrix."""
+    group, settings = route
     matrix = as_matrix(x)
     rows, k = matrix.shape
     call = Call(GATHER, (rows,) * group.size(), k, k, x.dtype, x.device, group, keep_gathered=True)
@@ -80,7 +87,7 @@ def _detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def resolve_group(group: ProcessGroup | None) -> ProcessGroup:
+def route_for(group: ProcessGroup | None) -> Route:
     """None is the default group, as in torch.distributed."""
     if group is None:
         group = dist.group.WORLD
@@ -89,7 +96,7 @@ def resolve_group(group: ProcessGroup | None) -> ProcessGroup:
             f"mc2: group must be a process group that this rank belongs to, not {group!r}. "
             "Call torch.distributed.init_process_group first, and pass the tensor-parallel group."
         )
-    return group
+    return Route(group, current_settings())
 
 
 def operands(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ def add(path: Path, machine: str, shape: str, plan: Plan, milliseconds: dict[str
 def _load(path: Path) -> dict[str, Any]:
     try:
         content = path.read_bytes() if path.exists() else b""
-        document = json.loads(content) if content.strip() else {"version": VERSION, "plans": {}}
+        document: Any = json.loads(content) if content.strip() else {"version": VERSION, "plans": {}}
         if document["version"] == VERSION:
             for shapes in document["plans"].values():
                 for entry in shapes.values():
@@ -54,6 +54,11 @@ def _plan(entry: dict[str, Any]) -> Plan:
     is_pipelined = plan.backend == "pipelined" and plan.schedule in ("direct", "collective", "serial")
     if plan in (ASCEND, REFERENCE):
         return plan
-    if is_pipelined and type(plan.chunks) is int and plan.chunks >= 1 and (plan.schedule != "serial" or plan.chunks == 1):
+    if (
+        is_pipelined
+        and type(plan.chunks) is int
+        and plan.chunks >= 1
+        and (plan.schedule != "serial" or plan.chunks == 1)
+    ):
         return plan
     raise ValueError(f"{entry} is not a plan")

@@ -15,7 +15,7 @@ from tabulate import tabulate
 from mc2 import ranges
 from mc2.call import GATHER, Call, Plan
 from mc2.files import replacing
-from mc2.log import global_rank
+from mc2.log import global_rank, logger
 
 
 class _Timings:
@@ -77,8 +77,12 @@ def profile(directory: str | os.PathLike[str] = "mc2-profile") -> Iterator[Any]:
             yield profiler
         finally:
             ranges.observer = None
-    with replacing(Path(directory, f"rank{rank}.json")) as draft:
-        profiler.export_chrome_trace(str(draft))
+    try:
+        with replacing(Path(directory, f"rank{rank}.json")) as draft:
+            profiler.export_chrome_trace(str(draft))
+    except OSError as error:
+        # Not worth a training job. torch_npu writes nothing, and raises nothing, for a path that it dislikes.
+        logger.warning("rank %d wrote no trace (%s). On an NPU, name a folder without = + : @ or a comma.", rank, error)
     if rank == 0:
         print(f"mc2 profile of rank 0; the traces are in {directory}\n{timings.table()}", flush=True)
 

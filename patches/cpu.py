@@ -20,18 +20,14 @@ _FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand", "ran
 def apply() -> None:
     if not patch_state.first_time("cpu"):
         return
-    # Megatron's fused activations would otherwise be compiled for a minute, and need a C++ compiler.
-    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     _patch_cuda_module()
     _patch_tensors()
     dist.init_process_group = _on_gloo(dist.init_process_group)
     dist.all_to_all_single = _with_listed_splits(dist.all_to_all_single)
     for name, hook in {
-        "megatron.core.tensor_parallel.random": _patch_rng,
         "megatron.core.transformer.moe.moe_utils": _patch_moe,
         "megatron.training.initialize": _patch_initialize,
-        "megatron.legacy.fused_kernels": _patch_kernel_build,
     }.items():
         wrapt.register_post_import_hook(hook, name)
 
@@ -102,20 +98,15 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 def _patch_tensors() -> None:
     for name in _FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name)))
-    move, type_of = _on_cpu(torch.Tensor.to), torch.Tensor.type
+    move = _on_cpu(torch.Tensor.to)
 
     def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return move(self, *(("cpu", *args[1:]) if args and _is_cuda(args[0]) else args), **kwargs)
 
-    def type_(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        # Megatron's optimizers sort parameters by names such as torch.cuda.FloatTensor.
-        result = type_of(self, *args, **kwargs)
-        return result.replace("torch.", "torch.cuda.", 1) if isinstance(result, str) else result
-
     def stay(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self
 
-    for name, method in {"to": to, "type": type_, "cuda": stay, "record_stream": _nothing}.items():
+    for name, method in {"to": to, "cuda": stay, "record_stream": _nothing}.items():
         setattr(torch.Tensor, name, method)
     torch.nn.Module.cuda = stay  # type: ignore[method-assign]
 
@@ -141,10 +132,6 @@ def _with_listed_splits(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _patch_rng(module: ModuleType) -> None:
-    vars(module)["_set_cuda_rng_state"] = _set_rng_state
-
-
 def _patch_moe(module: ModuleType) -> None:
     vars(module).setdefault("te_general_gemm", None)
 
@@ -159,7 +146,3 @@ def _patch_initialize(module: ModuleType) -> None:
         return initialize(*call.args, **call.kwargs)
 
     vars(module)["initialize_megatron"] = initialize_megatron
-
-
-def _patch_kernel_build(module: ModuleType) -> None:
-    vars(module)["load"] = _nothing

@@ -2,10 +2,14 @@
 
 import importlib
 
-from . import cpu, torch_norm
+from . import cpu, mindspeed, torch_norm, without_cuda
 
 
 def adapt_megatron_to(device_type: str) -> None:
+    if device_type == "npu" and mindspeed.is_loaded():
+        return
+    if device_type != "cuda":
+        without_cuda.apply()
     if device_type == "cpu":
         cpu.apply()
     elif device_type == "npu":

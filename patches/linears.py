@@ -28,7 +28,7 @@ _NOT_THIS_LAYER = f"{NO_SEQUENCE_PARALLEL} (expert layers leave the transfer to 
 TRAINABLE, FROZEN = "linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight"
 
 _REQUIRED = {"input", "weight", "bias", "gradient_accumulation_fusion", "allreduce_dgrad", "sequence_parallel"}
-_KNOWN_OPTIONS = _REQUIRED | {"tp_group", "grad_output_buffer", "wgrad_deferral_limit"}
+_KNOWN_OPTIONS = _REQUIRED | {"tp_group", "grad_output_buffer", "wgrad_deferral_limit", "async_grad_allreduce"}
 
 # What RowParallelLinear.forward reads from its layer, its config and its module in the releases that mc2 knows.
 _REQUIRED_OF_ROW = frozenset(("weight", "bias", "skip_bias_add", "sequence_parallel", "explicit_expert_comm"))
@@ -134,7 +134,9 @@ def _fuse_row(layers: ModuleType, wrappers: dict[str, Any]) -> Callable[..., Any
                 reporting.record_unfused(input_, weight, group.size() if group else 1, reason)
             return original(self, input_, *args, **kwargs)
         fusion = self.gradient_accumulation_fusion
-        return row_parallel_linear(input_, weight, bias, group=group, gradient_accumulation_fusion=fusion), returned_bias
+        return row_parallel_linear(
+            input_, weight, bias, group=group, gradient_accumulation_fusion=fusion
+        ), returned_bias
 
     return forward
 
@@ -169,7 +171,9 @@ def _names_read_by_row(layers: ModuleType) -> frozenset[str]:
 
 
 def _recognise(layers: ModuleType) -> None:
-    missing = [name for name in (TRAINABLE, FROZEN, "ColumnParallelLinear", "RowParallelLinear") if not hasattr(layers, name)]
+    missing = [
+        name for name in (TRAINABLE, FROZEN, "ColumnParallelLinear", "RowParallelLinear") if not hasattr(layers, name)
+    ]
     if not missing:
         for name in (TRAINABLE, FROZEN):
             parameters = inspect.signature(getattr(layers, name)).parameters

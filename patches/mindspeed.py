@@ -37,6 +37,10 @@ def is_installed() -> bool:
     return any(_top(name) in sys.modules or importlib.util.find_spec(_top(name)) for name in _ADAPTORS)
 
 
+def is_loaded() -> bool:
+    return any(name in sys.modules for name in _ADAPTORS)
+
+
 def after_megatron_and_adaptor(action: Callable[[], None]) -> None:
     """Run ``action`` once the script has imported Megatron, but never in the middle of an adaptor's import.
 
@@ -58,6 +62,15 @@ def refuse_options(options: Any) -> None:
     for flag in _CONFLICTS:
         if getattr(options, flag[2:].replace("-", "_"), None):
             raise _conflict((flag,))
+
+
+def refuse_alias(args: Any) -> None:
+    """MindSpeed-LLM's parser keeps --use-mc2 under a name of its own, and turns its own fusion on."""
+    if getattr(args, "deprecated_use_mc2", False):
+        raise RuntimeError(
+            "mc2: MindSpeed-LLM has read --use-mc2 as its own --use-ascend-mc2. To use mc2, launch the script through "
+            "`mc2 run`, which keeps the flag from it. To use MindSpeed's fusion, drop --use-mc2 for --use-ascend-mc2."
+        )
 
 
 def refuse_flags(argv: list[str]) -> None:
@@ -93,13 +106,8 @@ def _origins(layers: ModuleType) -> Iterator[str]:
 
 def _conflict(flags: tuple[str, ...], evidence: str = "") -> RuntimeError:
     named = " or ".join(flags)
-    return RuntimeError(
-        f"mc2: MindSpeed's {named} {_CONFLICTS[flags[0]]}{evidence}. Drop {named}, or drop --use-mc2."
-        + (_ALIAS_HINT if flags == ("--use-ascend-mc2",) else "")
-    )
-
-
-_ALIAS_HINT = " MindSpeed-LLM reads --use-mc2 as that flag, unless the script is launched through `mc2 run`."
+    reason = _CONFLICTS[flags[0]] + evidence
+    return RuntimeError(f"mc2: MindSpeed's {named} {reason}. Drop {named}, or drop --use-mc2.")
 
 
 def _top(module_name: str) -> str:

@@ -42,6 +42,7 @@ def disable() -> None:
 
 def initialize_cfg_from_args(args: argparse.Namespace) -> None:
     """Take the settings from parsed arguments (see ``add_arguments``), and ``enable()`` if they have ``--use-mc2``."""
+    mindspeed.refuse_alias(args)
     if not getattr(args, "use_mc2", False):
         turbo_config.update(**settings_from(args))
         return

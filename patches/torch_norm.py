@@ -20,8 +20,8 @@ def apply() -> None:
 
 
 def _allow_sequence_parallel(module: ModuleType) -> None:
-    if "WrappedTorchNorm" not in vars(module):
-        return  # the older home, which only forwards to the newer
+    if getattr(vars(module).get("WrappedTorchNorm"), "__module__", None) != module.__name__:
+        return  # the older home only forwards to the newer, and an adaptor's replacement needs no help
     build = module.WrappedTorchNorm.__new__
 
     def build_tagged(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:

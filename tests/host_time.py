@@ -1,6 +1,6 @@
 """A benchmark, not a test: the host time of a call whose Ascend operator is a no-op.
 
-    torchrun --standalone --nproc-per-node 2 -m tests.host_time
+torchrun --standalone --nproc-per-node 2 -m tests.host_time
 """
 
 import statistics

@@ -45,7 +45,9 @@ def start(tp=None, pp=1, ep=1):
     layout = (tp or dist.get_world_size(), pp, ep)
     if layout != _layout:
         parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(layout[0], pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=1 if ep > 1 else None)
+        parallel_state.initialize_model_parallel(
+            layout[0], pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=1 if ep > 1 else None
+        )
         _layout = layout
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     return parallel_state.get_tensor_model_parallel_group()

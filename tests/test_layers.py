@@ -214,7 +214,14 @@ def test_a_row_forward_that_reads_an_unknown_switch_goes_to_megatron_when_it_is_
     from megatron.core.tensor_parallel import layers
 
     def forward(self, input_):
-        return self.weight, self.bias, self.skip_bias_add, self.sequence_parallel, self.explicit_expert_comm, self.novelty
+        return (
+            self.weight,
+            self.bias,
+            self.skip_bias_add,
+            self.sequence_parallel,
+            self.explicit_expert_comm,
+            self.novelty,
+        )
 
     case = Case("row", group=models.start())
     layer = layer_of(case)

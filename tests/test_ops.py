@@ -2,12 +2,16 @@
 
 import contextlib
 import random
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import mc2
+from mc2.backends import direct
+from mc2.call import GATHER, Call
 from tests.pool import device, on_ranks
 from tests.unsharded import LINEAR, Case, Trace, assert_same, batched_sends, integers, paths
 
@@ -169,3 +173,15 @@ def test_the_report_counts_each_kind_of_call():
     assert (scatter.backend, scatter.calls, scatter.reason) == ("reference", 1, "chosen in the settings")
     assert "12..30 x 8 x 6" in str(mc2.report(reset=True))
     assert paths() == set()
+
+
+@on_ranks(2, cpu_only=True)
+def test_a_batched_send_keeps_its_temporary_alive_until_it_is_awaited():
+    x = integers(4, 8).float()
+    sent = weakref.ref(x)
+    with batched_sends(), mock.patch.object(dist, "batch_isend_irecv", new=lambda batch: []):
+        gather = direct.WholeGather(Call(GATHER, (4, 4), 8, 8, x.dtype, x.device, dist.group.WORLD), x)
+    del x
+    assert sent() is not None
+    del gather
+    assert sent() is None

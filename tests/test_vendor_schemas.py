@@ -49,6 +49,8 @@ def test_every_call_binds(version):
         assert set(double.calls) == {("gather", False), ("gather", True), ("scatter", None)}
 
         x = torch.ones(2, 256, dtype=torch.bfloat16)
-        with pytest.raises(RuntimeError, match="positional"):  # the form in the vendor's manual, which its schema rejects
+        with pytest.raises(
+            RuntimeError, match="positional"
+        ):  # the form in the vendor's manual, which its schema rejects
             double.npu_all_gather_base_mm(x, x.t(), "name", 2, None)
         library._destroy()

@@ -20,7 +20,9 @@ LINEAR = {"column": mc2.column_parallel_linear, "row": mc2.row_parallel_linear}
 def integers(*shape, seed=0, density=1.0):
     """The same float64 values of -1, 0 and 1 on every rank."""
     generator = torch.Generator().manual_seed(seed)
-    return (torch.randint(-1, 2, shape, generator=generator) * (torch.rand(shape, generator=generator) < density)).double()
+    return (
+        torch.randint(-1, 2, shape, generator=generator) * (torch.rand(shape, generator=generator) < density)
+    ).double()
 
 
 def assert_same(actual, expected):

@@ -28,6 +28,8 @@ class Exchange:
         self._incoming = incoming
         self._batched = needs_batches(call)
         self._sends: list[Any] = []
+        # Some releases of torch_npu protect only a batch's first tensor from the allocator.
+        self._outgoing: list[Round] = []
         self._receives: list[list[Any]] = []
         if not self._batched:
             # gloo sends only once the peer has announced its receive, and announcements queue behind data.
@@ -46,6 +48,7 @@ class Exchange:
                     self._sends.append(dist.isend(piece, group=self._group, group_dst=peer, tag=_TAG))
 
     def _send_batch(self, outgoing: Round) -> None:
+        self._outgoing.append(outgoing)
         batch = [
             dist.P2POp(op, tensor, dist.get_global_rank(self._group, peer), self._group, _TAG)
             for op, round_ in ((dist.irecv, self._incoming[len(self._receives)]), (dist.isend, outgoing))

@@ -7,8 +7,8 @@ from mc2.backends import chunked, direct
 from mc2.call import Call, Meanwhile, Plan
 from mc2.config import Settings
 
-# Below this many rows a matmul is bound by reading the weight, which every piece reads again.
-_CPU_PIECE_ROWS = 128
+# Every piece packs the weight again, which costs about as much as 20 more rows.
+_CPU_PIECE_ROWS = 256
 _CPU_PIECE_BYTES = 512 * 1024
 # An accelerator needs far larger pieces to fill its cores and to outweigh a collective's launch.
 _ACCELERATOR_PIECE_ROWS = 2048

@@ -72,8 +72,17 @@ class Cases:
 
     def step(self, model: Model, frozen: bool) -> list[Contender]:
         """Forward, backward and an SGD update of a two-layer GPT."""
-        llama = {"gated_linear_unit": True, "activation_func": F.silu, "normalization": "RMSNorm", "add_bias_linear": False}
-        options = {"ffn_hidden_size": model.ffn, "num_query_groups": model.query_groups, **(llama if model.llama_style else {})}
+        llama = {
+            "gated_linear_unit": True,
+            "activation_func": F.silu,
+            "normalization": "RMSNorm",
+            "add_bias_linear": False,
+        }
+        options = {
+            "ffn_hidden_size": model.ffn,
+            "num_query_groups": model.query_groups,
+            **(llama if model.llama_style else {}),
+        }
         config = gpt.transformer_config(model.hidden, model.heads, 2, self._dtype, **options)
         network = gpt.build_gpt(config, model.vocabulary, model.length, self._device)
         if frozen:

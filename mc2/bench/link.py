@@ -26,7 +26,9 @@ class Link(NamedTuple):
 def parse_link(text: str) -> Link:
     match = re.fullmatch(r"(\d*\.?\d+)\s*(x|[kmg]bit)(/s)?", text.strip().lower())
     if not match or float(match[1]) == 0:
-        raise argparse.ArgumentTypeError(f"must be a rate such as 1gbit or 500mbit, or a ratio such as 0.75x, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"must be a rate such as 1gbit or 500mbit, or a ratio such as 0.75x, not {text!r}"
+        )
     return Link(ratio=float(match[1])) if match[2] == "x" else Link(rate=float(match[1]) * _UNITS[match[2]])
 
 

@@ -35,7 +35,7 @@ def _storages(tree: Any) -> list[torch.UntypedStorage]:
 
 
 def measure_memory(run: Callable[[], object], device: torch.device) -> tuple[int, int]:
-    """The most bytes that ``run`` holds at once, reusable buffers included, and the bytes that it saves for backward."""
+    """The most bytes that ``run`` holds at once, reusable buffers included, and those it saves for backward."""
     from megatron.core.parallel_state import get_global_memory_buffer
 
     get_global_memory_buffer().buffer.clear()

@@ -54,7 +54,9 @@ def draw_chart(document: dict[str, Any], path: Path) -> None:
         ]
         drawn = axes.barh([place for place, _ in bars], [share for _, share in bars], 0.16, color=colour, label=name)
         if name == MC2:
-            axes.bar_label(drawn, [f"{1 / share:.2f}\N{MULTIPLICATION SIGN}" for _, share in bars], padding=3, fontsize=8)
+            axes.bar_label(
+                drawn, [f"{1 / share:.2f}\N{MULTIPLICATION SIGN}" for _, share in bars], padding=3, fontsize=8
+            )
     axes.set_yticks(range(len(cases)), [_title(case).replace(": ", "\n") for case in cases], fontsize=8)
     axes.invert_yaxis()
     axes.set_xlabel("median time, as a share of stock Megatron's (shorter is faster)")

@@ -27,6 +27,6 @@ def main(argv: list[str] | None = None) -> int:
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
         print("mc2", version("mc2-fusion"))
         parser.exit()

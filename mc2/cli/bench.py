@@ -45,7 +45,9 @@ def main(argv: list[str]) -> int:
             parser.error(f"cannot write the file {str(output)!r}. Name another.")
     if args.link:
         if args.device not in ("auto", "cpu") or (ranks.is_rank() and not link.is_private()):
-            parser.error("--link limits CPU ranks that bench starts itself. Drop --link, or drop torchrun and --device.")
+            parser.error(
+                "--link limits CPU ranks that bench starts itself. Drop --link, or drop torchrun and --device."
+            )
         args.device = "cpu"
         if not ranks.is_rank():
             link.enter_private_namespace(["bench", *argv])
@@ -65,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--model", choices=MODELS, help="whose linears and GPT step to time (default step: small)")
     parser.add_argument("--seq-length", type=ranks.positive, metavar="N", help="in place of the model's")
-    parser.add_argument("--cases", **several, choices=_GROUPS, help="default: ops layers step; no step for a bare --shape")
+    parser.add_argument(
+        "--cases", **several, choices=_GROUPS, help="default: ops layers step; no step for a bare --shape"
+    )
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16; float32 on CPU")
     parser.add_argument(
         "--link",
@@ -107,7 +111,9 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
                 contenders.append(Contender(f"{MC2}, unlimited link", contenders[-1].run, partial(_unlimited, rate)))
             figures = compare(contenders, args.repeats, device, progress.update)
             results.add_ratios(figures)
-            document["cases"].append({"name": name, "shape": shape, "link_bits_per_second": rate, "contenders": figures})
+            document["cases"].append(
+                {"name": name, "shape": shape, "link_bits_per_second": rate, "contenders": figures}
+            )
             if leader:
                 done = f"[{len(document['cases'])}/{len(links) * len(planned)}] "
                 progress.write("\n" + done + results.table(document["cases"][-1]))

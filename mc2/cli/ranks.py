@@ -39,10 +39,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--ranks", type=positive, metavar="N", help="ranks to start (default: up to 8 accelerators, or 2 on CPU)"
     )
     parser.add_argument(
-        "--device", choices=("auto", *devices.DIST_BACKEND), default="auto", help="auto is CPU if accelerators are too few"
+        "--device",
+        choices=("auto", *devices.DIST_BACKEND),
+        default="auto",
+        help="auto is CPU if accelerators are too few",
     )
     parser.add_argument(
-        "--timeout", type=positive, default=300, metavar="SECONDS", help="how long a rank waits for its peers (default: 300)"
+        "--timeout",
+        type=positive,
+        default=300,
+        metavar="SECONDS",
+        help="how long a rank waits for its peers (default: 300)",
     )
 
 

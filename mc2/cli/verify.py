@@ -4,7 +4,7 @@ import argparse
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -31,10 +31,12 @@ class Difference(NamedTuple):
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="mc2 verify", description=__doc__.partition(": ")[2], allow_abbrev=False)
     ranks.add_arguments(parser)
-    count = {"type": ranks.positive, "metavar": "N"}
+    count: dict[str, Any] = {"type": ranks.positive, "metavar": "N"}
     parser.add_argument("--tp", **count, help="tensor-parallel size (default: all ranks, or 8 if there are more)")
     parser.add_argument("--dtype", choices=_TOLERANCE, help="default: bfloat16 on accelerators, float32 on CPU")
-    parser.add_argument("--hidden", **count, help="default: 256 a rank on accelerators, the operators' least; 64 on CPU")
+    parser.add_argument(
+        "--hidden", **count, help="default: 256 a rank on accelerators, the operators' least; 64 on CPU"
+    )
     parser.add_argument("--seq-length", **count, help="default: 64 a rank")
     parser.add_argument("--steps", **count, default=6, help="optimizer steps (default: 6)")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's language reference")

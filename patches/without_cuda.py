@@ -1,0 +1,44 @@
+"""What Megatron needs on any device that is not CUDA's, once ``torch.cuda`` answers for that device.
+
+MindSpeed's adaptor makes the same changes on an NPU. Nothing here imports Megatron.
+"""
+
+import os
+import re
+from types import ModuleType
+from typing import Any
+
+import torch
+import wrapt
+
+from mc2 import patch_state
+
+
+def apply() -> None:
+    if not patch_state.first_time("without_cuda"):
+        return
+    # Megatron compiles its fused activations, which takes a C++ compiler on CPU and a Triton port on an NPU.
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    _name_tensor_types_as_cudas()
+    wrapt.register_post_import_hook(_patch_rng, "megatron.core.tensor_parallel.random")
+    wrapt.register_post_import_hook(_skip_kernel_build, "megatron.legacy.fused_kernels")
+
+
+def _name_tensor_types_as_cudas() -> None:
+    """Megatron's optimizers sort parameters by names such as torch.cuda.FloatTensor."""
+    type_of = torch.Tensor.type
+
+    def type_(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = type_of(self, *args, **kwargs)
+        return re.sub(r"^torch\.(npu\.|cuda\.)?", "torch.cuda.", result) if isinstance(result, str) else result
+
+    torch.Tensor.type = type_  # type: ignore[method-assign, assignment]
+
+
+def _patch_rng(module: ModuleType) -> None:
+    # Megatron's own indexes torch.cuda.default_generators, which torch_npu leaves empty before its release 26.1.
+    vars(module)["_set_cuda_rng_state"] = lambda new_state, *args, **kwargs: torch.cuda.set_rng_state(new_state)
+
+
+def _skip_kernel_build(module: ModuleType) -> None:
+    vars(module)["load"] = lambda args: None  # it would run nvcc
