@@ -3,6 +3,7 @@
 Importing mc2 imports neither Megatron nor torch_npu.
 """
 
+from mc2 import lora
 from mc2.arguments import add_arguments
 from mc2.config import turbo_config
 from mc2.functions import (
@@ -29,6 +30,7 @@ __all__ = [
     "disable",
     "enable",
     "initialize_cfg_from_args",
+    "lora",
     "matmul_reduce_scatter",
     "profile",
     "report",

@@ -21,7 +21,7 @@ _checked: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[Any, ...], int]] = 
 def is_due(call: Call, settings: Settings) -> bool:
     """Whether this call is among the first of its shape and settings. It counts the call."""
     counts = _checked.setdefault(call.group, {})
-    key = (call._replace(group=None), settings)  # type: ignore[arg-type]
+    key = (call._replace(group=None), *_path_settings(settings).values())  # type: ignore[arg-type]
     done = counts.get(key, 0)
     if done >= settings.check:
         return False
@@ -31,16 +31,17 @@ def is_due(call: Call, settings: Settings) -> bool:
     return True
 
 
+def _path_settings(settings: Settings) -> dict[str, Any]:
+    names = ("backend", "schedule", "chunks", "all_gather_recomputation", "check")
+    return {"tune": settings.tune is not None, **{name: getattr(settings, name) for name in names}}
+
+
 def confirm_agreement(call: Call, settings: Settings) -> None:
     mine = {
         "call": call.describe(),
         "rows of each rank": list(call.shards),
         "needs a weight gradient": call.keep_gathered or call.has_meanwhile,
-        "tune": settings.tune is not None,
-        **{
-            name: getattr(settings, name)
-            for name in ("backend", "schedule", "chunks", "all_gather_recomputation", "check")
-        },
+        **_path_settings(settings),
     }
     try:
         everyone = collectives.share(mine, call.group, call.device)

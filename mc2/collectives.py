@@ -31,3 +31,11 @@ def share(value: Any, group: ProcessGroup | None, device: torch.device) -> list[
     everyone = mine.new_empty(world * len(mine))
     all_gather(everyone, mine, group)
     return [json.loads(row.numpy().tobytes()) for row in everyone.cpu().view(world, -1)]
+
+
+def broadcast_bytes(payload: bytes, source: int, device: torch.device) -> bytes:
+    """The payload of the global rank ``source``, on every rank."""
+    size = share(len(payload), None, device)[source]
+    buffer = torch.frombuffer(bytearray(payload.ljust(size)), dtype=torch.int8).to(device)
+    dist.broadcast(buffer, source)
+    return buffer.cpu().numpy().tobytes()

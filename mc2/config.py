@@ -1,8 +1,9 @@
 """The settings: one definition, from which the flags and the docs' table follow."""
 
 import dataclasses
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -26,6 +27,15 @@ def at_least(least: int) -> Kind:
 
 def _path(metavar: str) -> Kind:
     return Kind("a path", lambda value: isinstance(value, str | os.PathLike) and value != "", str, metavar)
+
+
+def _number(expects: str, within: Callable[[float], bool]) -> Kind:
+    return Kind(expects, lambda value: type(value) in (int, float) and within(value), float, "X")
+
+
+def _are_names(value: Any) -> bool:
+    names = value.replace(",", " ").split() if isinstance(value, str) else value
+    return isinstance(names, list | tuple) and len(names) > 0 and all(isinstance(name, str) for name in names)
 
 
 SWITCH = Kind("True or False", lambda value: isinstance(value, bool), bool, "")
@@ -65,6 +75,25 @@ class Settings:
         None, _path("DIR"), "Profile a few optimizer steps after the first, and write the traces to this folder."
     )
     profile_steps: int = _setting(3, at_least(1), "Steps that the profile covers.")
+    lora_rank: int | None = _setting(
+        None, at_least(1), "Freeze the script's model and train LoRA adapters of this rank."
+    )
+    lora_alpha: float | None = _setting(
+        None,
+        _number("a number above 0", lambda alpha: 0 < alpha < math.inf),
+        "The update is scaled by alpha / rank. Unset, alpha is the rank.",
+    )
+    lora_dropout: float = _setting(
+        0.0, _number("a number from 0 to below 1", lambda share: 0 <= share < 1), "Dropout on the adapters' input."
+    )
+    lora_targets: str | Sequence[str] | None = _setting(
+        None,
+        Kind("one or more names", _are_names, str, "NAME,..."),
+        "The linears to adapt. Unset, the four of each transformer layer.",
+    )
+    lora_save: str | os.PathLike[str] | None = _setting(
+        None, _path("PATH"), "Write the adapters alone here whenever Megatron-LM saves a checkpoint."
+    )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

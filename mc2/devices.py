@@ -24,6 +24,14 @@ def accelerators() -> tuple[str, int]:
     return "cpu", 0
 
 
+def transfer_device() -> torch.device:
+    """Where a tensor must be for the default group to move it."""
+    for device_type, backend in DIST_BACKEND.items():
+        if device_type != "cpu" and backend in dist.get_backend_config():
+            return torch.device(device_type, torch.get_device_module(device_type).current_device())
+    return torch.device("cpu")
+
+
 def hardware_name(device: torch.device) -> str:
     if device.type != "cpu":
         return torch.get_device_module(device.type).get_device_name(device)

@@ -11,7 +11,7 @@ from mc2.config import current_settings, turbo_config
 from mc2.log import global_rank, logger
 from mc2.watcher import Watcher
 
-from . import accumulation, foreign_layers, linears, mindspeed
+from . import accumulation, foreign_layers, linears, lora_job, mindspeed
 
 
 def enable(**settings: Any) -> None:
@@ -31,6 +31,7 @@ def enable(**settings: Any) -> None:
             stack.callback(scratch.release)
             patch_state.undo = stack.pop_all()
     turbo_config.update(**settings)
+    lora_job.apply_if_asked()
 
 
 def disable() -> None:
@@ -45,6 +46,7 @@ def initialize_cfg_from_args(args: argparse.Namespace) -> None:
     mindspeed.refuse_alias(args)
     if not getattr(args, "use_mc2", False):
         turbo_config.update(**settings_from(args))
+        lora_job.apply_if_asked()
         return
     mindspeed.refuse_options(args)
     enable(**settings_from(args))

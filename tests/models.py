@@ -223,7 +223,8 @@ def assert_agree(actual, expected, tolerance=1e-5):
     assert actual.keys() == expected.keys()
     assert expected
     errors = {name: relative_error(actual[name].cpu(), expected[name].cpu()) for name in expected}
-    assert not {name: error for name, error in errors.items() if not error <= tolerance}
+    too_large = {name: error for name, error in errors.items() if not error <= tolerance}
+    assert not too_large, too_large
 
 
 def metadata():
@@ -231,3 +232,15 @@ def metadata():
     from megatron.core import parallel_state
 
     return {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+
+
+def save_checkpoint(model, folder):
+    from megatron.core import dist_checkpointing
+
+    dist_checkpointing.save(model.sharded_state_dict(metadata=metadata()), str(folder))
+
+
+def load_checkpoint(model, folder):
+    from megatron.core import dist_checkpointing
+
+    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(metadata=metadata()), str(folder)))

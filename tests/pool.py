@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import functools
 import importlib
 import inspect
@@ -139,6 +140,7 @@ def _serve(pipe, rank, world, device_type, folder, group_timeout):
 def _call(module, name, arguments):
     import mc2
 
+    faulthandler.dump_traceback_later(TEST_TIMEOUT - 2)  # shows where a rank hangs
     try:
         function = getattr(importlib.import_module(module), name)
         mc2.report(reset=True)
@@ -149,4 +151,5 @@ def _call(module, name, arguments):
     except BaseException:
         return "failed", traceback.format_exc()
     finally:
+        faulthandler.cancel_dump_traceback_later()
         mc2.disable()

@@ -87,18 +87,16 @@ def test_tensor_pipeline_and_data_parallel_together():
 @on_ranks(2)
 @pytest.mark.parametrize("fused_first", [True, False])
 def test_a_checkpoint_resumes_on_the_other_side_of_the_flag(fused_first, tmp_path):
-    from megatron.core import dist_checkpointing
-
     models.start()
     mc2.enable() if fused_first else mc2.disable()
     first = Trainer(models.build())
     first.run(range(2))
-    dist_checkpointing.save(first.model.sharded_state_dict(metadata=models.metadata()), str(tmp_path))
+    models.save_checkpoint(first.model, tmp_path)
     expected = first.step(2)
 
     mc2.disable() if fused_first else mc2.enable()
     model = models.build(seed=1)
-    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(metadata=models.metadata()), str(tmp_path)))
+    models.load_checkpoint(model, tmp_path)
     assert_agree(Trainer(model).step(2), expected)
 
 

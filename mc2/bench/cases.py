@@ -19,6 +19,8 @@ from mc2.call import GATHER, SCATTER, Call
 
 GEMM, TRANSFER, STOCK, SERIAL, CHUNKED, MC2 = "GEMM alone", "transfer alone", "stock", "serial", "chunked", "mc2"
 
+LORA_RANK = 16
+
 _UNTUNED = {"tune": None, "chunks": None}
 _SETTINGS: list[tuple[str, dict[str, Any]]] = [
     (SERIAL, {**_UNTUNED, "backend": "reference"}),
@@ -69,6 +71,13 @@ class Cases:
             *self._transfers([(GATHER, width)] * (1 + regathers) + [(SCATTER, width)], shape.rows),
             *_against_stock(run, run),
         ]
+
+    def lora(self, kind: str, shape: Shape) -> list[Contender]:
+        """Forward and backward of a frozen layer with an adapter. Stock is the same adapter over Megatron's layer."""
+        bare = self._forward_and_backward(self._layer(kind, shape).requires_grad_(False), kind, shape)
+        layer = mc2.lora.inject(self._layer(kind, shape), LORA_RANK, targets="*")
+        run = self._forward_and_backward(layer, kind, shape)
+        return [Contender(STOCK, run), Contender(f"{MC2}, no adapter", bare, fused), Contender(MC2, run, fused)]
 
     def step(self, model: Model, frozen: bool) -> list[Contender]:
         """Forward, backward and an SGD update of a two-layer GPT."""

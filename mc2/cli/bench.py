@@ -18,7 +18,7 @@ import mc2
 from mc2 import devices, gpt
 from mc2.arguments import add_setting_flags, settings_from
 from mc2.bench import link, results
-from mc2.bench.cases import GEMM, MC2, TRANSFER, Cases, fused
+from mc2.bench.cases import GEMM, LORA_RANK, MC2, TRANSFER, Cases, fused
 from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, Shape, parse_shape
 from mc2.bench.timing import Contender, compare
 from mc2.call import GATHER, SCATTER
@@ -27,7 +27,7 @@ from mc2.files import replacing
 from mc2.log import logger
 
 FORMAT_VERSION = 1
-_GROUPS = ("ops", "layers", "step")
+_GROUPS = ("ops", "layers", "step", "lora")
 
 Planned = tuple[str, str, Callable[[], list[Contender]]]
 """A case's name, its shape, and how to build it. Cases are built one at a time, to spare memory."""
@@ -150,6 +150,9 @@ def _plan(args: argparse.Namespace, cases: Cases, linears: list[tuple[str, Shape
         for kind, shape in linears:
             for state, frozen in states.items():
                 yield f"{kind} layer, {state}", str(shape), partial(cases.layer, kind, shape, frozen)
+    if "lora" in args.cases:
+        for kind, shape in linears:
+            yield f"{kind} layer, LoRA rank {LORA_RANK}", str(shape), partial(cases.lora, kind, shape)
     if "step" in args.cases:
         sizes = f"hidden {args.gpt.hidden}, 2 layers, {args.gpt.length}x{args.gpt.batch} tokens"
         for state, frozen in states.items():

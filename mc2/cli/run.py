@@ -10,7 +10,7 @@ import mc2
 from mc2 import devices
 from mc2.arguments import settings_from
 from mc2.log import global_rank, logger
-from mc2.patches import mindspeed
+from mc2.patches import lora_job, mindspeed
 from mc2.patches.device import adapt_megatron_to
 
 
@@ -26,6 +26,8 @@ def main(argv: list[str]) -> int:
     _check(parser, script_argv := rest[as_module:], as_module)
     settings = settings_from(args)
     mc2.turbo_config.update(**settings)
+    if "lora_rank" not in settings and any(name.startswith("lora_") for name in settings):
+        parser.error("the --mc2-lora-* flags do nothing without --mc2-lora-rank. Add it, or drop them.")
     if args.use_mc2:
         try:
             mindspeed.refuse_flags(script_argv)
@@ -36,6 +38,7 @@ def main(argv: list[str]) -> int:
 
     sys.argv = script_argv
     _adapt_to_device()
+    lora_job.apply_if_asked()
     if args.use_mc2:
         mindspeed.after_megatron_and_adaptor(mc2.enable)
     if as_module:

@@ -1,0 +1,6 @@
+"""LoRA for Megatron's column and row linears that is right under sequence parallelism (docs/lora.md)."""
+
+from mc2.lora.injection import inject, merge
+from mc2.lora.storage import load, save
+
+__all__ = ["inject", "load", "merge", "save"]

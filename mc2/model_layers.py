@@ -1,0 +1,100 @@
+"""Finding a Megatron model's column and row linears, and what holds for each whatever the parallel layout."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn import Module
+
+Model = Module | Sequence[Module]
+"""A model, or the chunks of one that a pipeline stage holds."""
+
+
+class Linear(NamedTuple):
+    name: str  # with layers and experts numbered across all stages and ranks
+    layer: Any
+    is_column: bool
+    is_gated: bool  # its output features are this rank's gate half, then this rank's other half
+
+    @property
+    def is_tied(self) -> bool:
+        return self.layer.weight is None or getattr(self.layer.weight, "shared_embedding", False)
+
+
+def chunks_of(model: Model) -> Sequence[Module]:
+    return [model] if isinstance(model, Module) else model
+
+
+def parallel_linears(model: Model) -> list[Linear]:
+    return [linear for chunk in chunks_of(model) for linear in _walk(chunk, (), 0, False)]
+
+
+def _walk(module: Any, path: tuple[str, ...], first_expert: int, is_gated: bool) -> Iterator[Linear]:
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+    if isinstance(module, ColumnParallelLinear | RowParallelLinear):
+        yield Linear(".".join(path), module, isinstance(module, ColumnParallelLinear), is_gated)
+        return
+    first_expert = getattr(module, "local_expert_indices", [first_expert])[0]
+    for name, child in module.named_children():
+        if path[-1:] == ("layers",) and hasattr(child, "layer_number"):
+            name = str(child.layer_number - 1)
+        elif path[-1:] == ("local_experts",):
+            name = str(first_expert + int(name))
+        is_wrapper = name == "module" and not path  # DDP or Float16Module
+        gated = name == "linear_fc1" and getattr(getattr(module, "config", None), "gated_linear_unit", False)
+        yield from _walk(child, path if is_wrapper else (*path, name), first_expert, gated)
+
+
+def group_of(layer: Any) -> ProcessGroup:
+    """The layer's tensor-parallel group. Before Megatron 0.13 a layer does not hold it."""
+    from megatron.core import parallel_state
+
+    if getattr(layer, "tp_group", None) is not None:
+        return layer.tp_group
+    if layer.is_expert:
+        return parallel_state.get_expert_tensor_parallel_group()
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def splits_sequence(layer: Any) -> bool:
+    """Whether the layer, as it is set right now, gathers or scatters the sequence itself."""
+    return layer.sequence_parallel and not layer.explicit_expert_comm and group_of(layer).size() > 1
+
+
+def shard_of(whole: Tensor, dim: int | None, linear: Linear) -> Tensor:
+    """This rank's part of a tensor that is split on ``dim`` as the layer's weight is, or is replicated."""
+    if dim is None:
+        return whole
+    group = group_of(linear.layer)
+    halves = whole.chunk(2 if linear.is_gated else 1, dim)
+    return torch.cat([half.chunk(group.size(), dim)[group.rank()] for half in halves], dim)
+
+
+def whole_of(shards: Sequence[Tensor], dim: int, linear: Linear) -> Tensor:
+    """The inverse of ``shard_of``."""
+    halves = zip(*(shard.chunk(2 if linear.is_gated else 1, dim) for shard in shards), strict=True)
+    return torch.cat([piece for half in halves for piece in half], dim)
+
+
+def checkpoint_entry(
+    layer: Any, tensor: Tensor, key: str, dim: int | None, is_gated: bool, offsets: Sequence[Any], weight_entry: Any
+) -> Any:
+    """A ``sharded_state_dict`` entry for a tensor of ours that lives beside the layer's weight."""
+    from megatron.core.dist_checkpointing import ShardedTensor
+    from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
+
+    group = group_of(layer)
+    stage, _, replica = weight_entry.replica_id
+    split = [] if dim is None else [(len(offsets) + dim, group.rank(), group.size())]
+    entry = ShardedTensor.from_rank_offsets(
+        key,
+        tensor,
+        *offsets,
+        *split,
+        replica_id=(stage, group.rank() if dim is None else 0, replica),
+        prepend_axis_num=len(offsets),
+    )
+    return apply_swiglu_sharded_factory(entry, offsets) if is_gated and dim == 0 else entry
