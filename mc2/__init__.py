@@ -14,9 +14,10 @@ from mc2.functions import (
     column_parallel_linear,
     row_parallel_linear,
 )
-from mc2.ops import all_gather_matmul, matmul_reduce_scatter
+from mc2.ops import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from mc2.patches.switch import disable, enable, initialize_cfg_from_args
 from mc2.profiling import profile
+from mc2.quantization import quantize
 from mc2.reporting import report
 
 __all__ = [
@@ -31,8 +32,10 @@ __all__ = [
     "enable",
     "initialize_cfg_from_args",
     "lora",
+    "matmul_all_reduce",
     "matmul_reduce_scatter",
     "profile",
+    "quantize",
     "report",
     "row_parallel_linear",
     "turbo_config",

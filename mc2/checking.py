@@ -10,7 +10,8 @@ from torch.distributed import ProcessGroup
 
 from mc2 import collectives
 from mc2.backends import reference
-from mc2.call import GATHER, REFERENCE, Call, Plan
+from mc2.backends.pieces import multiply
+from mc2.call import GATHER, REFERENCE, SCATTER, Call, Plan
 from mc2.config import Settings
 
 # Past this many shapes the oldest is forgotten, and would merely be checked again.
@@ -40,6 +41,7 @@ def confirm_agreement(call: Call, settings: Settings) -> None:
     mine = {
         "call": call.describe(),
         "rows of each rank": list(call.shards),
+        "inference": call.is_prefill,
         "needs a weight gradient": call.keep_gathered or call.has_meanwhile,
         **_path_settings(settings),
     }
@@ -65,10 +67,13 @@ def compare_with_reference(call: Call, plan: Plan, x: Tensor, w: Tensor, out: Te
         return
     if call.op == GATHER:
         x = reference.all_gather(call, x)
-    expected = torch.mm(x, w, out=x.new_empty(call.rows, call.n))
+    expected = multiply(x, w)
     sizes = torch.stack([_row_norms(expected), _row_norms(x) * _row_norms(w).norm()], dim=1)
     if call.op != GATHER:
-        expected, sizes = reference.reduce_scatter(call, expected), reference.reduce_scatter(call, sizes)
+        reduce = reference.reduce_scatter if call.op == SCATTER else reference.all_reduce
+        expected, sizes = reduce(call, expected), reduce(call, sizes)
+    if call.quantized:
+        sizes[:, 0] += sizes[:, 1] / math.sqrt(max(call.k, 1))  # the reference rounds its dequantized operands
     fault = _fault(out, expected, sizes, len(call.shards))
     if gathered is not None and not torch.equal(gathered.view(torch.int8), x.view(torch.int8)):
         fault = fault or "the gathered input differs"

@@ -1,6 +1,7 @@
 """The settings: one definition, from which the flags and the docs' table follow."""
 
 import dataclasses
+import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -52,7 +53,7 @@ class Settings:
     backend: str = _setting(
         "auto",
         _one_of("auto", "ascend", "pipelined", "reference"),
-        "Who runs the two operations. auto chooses for each call.",
+        "Who runs the operations. auto chooses for each call.",
     )
     schedule: str = _setting(
         "auto",
@@ -113,6 +114,7 @@ class TurboConfig:
     """The global configuration. Read or assign a setting as an attribute; a bad value changes nothing."""
 
     _settings: Settings
+    _as_text: str  # what a compiled graph holds
 
     def __init__(self) -> None:
         self._adopt(Settings())
@@ -144,6 +146,7 @@ class TurboConfig:
 
     def _adopt(self, settings: Settings) -> None:
         object.__setattr__(self, "_settings", settings)
+        object.__setattr__(self, "_as_text", json.dumps(vars(settings), default=os.fspath))
 
 
 turbo_config = TurboConfig()

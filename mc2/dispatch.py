@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from mc2 import checking, ranges, reporting, tuning
+from mc2 import checking, eight_bit, ranges, reporting, tuning
 from mc2.backends import BACKENDS, ascend, pipelined, reference
-from mc2.call import ASCEND, GATHER, REFERENCE, Call, Meanwhile, Plan
+from mc2.call import ASCEND, GATHER, REFERENCE, SCATTER, Call, Meanwhile, Plan
 from mc2.config import Settings
+from mc2.eight_bit import Quantized
 
 
 def choose(call: Call, settings: Settings) -> tuple[Plan, str]:
@@ -32,7 +33,7 @@ def choose(call: Call, settings: Settings) -> tuple[Plan, str]:
 
 
 def run(
-    call: Call, settings: Settings, x: Tensor, w: Tensor, meanwhile: Meanwhile = None
+    call: Call, settings: Settings, x: Tensor, w: Tensor | Quantized, meanwhile: Meanwhile = None
 ) -> tuple[Tensor, Tensor | None]:
     """The call's result, and the gathered input if it asks for that."""
     checked = settings.check and checking.is_due(call, settings)
@@ -48,7 +49,7 @@ def run(
         with ranges.observer(call, plan):
             result = _execute(call, plan, x, w, meanwhile)
     if checked:
-        checking.compare_with_reference(call, plan, x, w, *result)
+        checking.compare_with_reference(call, plan, *_as_floats(x, w), *result)
     return result
 
 
@@ -60,8 +61,24 @@ def start_all_gather(call: Call, settings: Settings, x: Tensor) -> Callable[[], 
     return pipelined.start_all_gather(call, pipelined.plan_for(call, settings), x).wait
 
 
-def _execute(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> tuple[Tensor, Tensor | None]:
+def _execute(
+    call: Call, plan: Plan, x: Tensor, w: Tensor | Quantized, meanwhile: Meanwhile
+) -> tuple[Tensor, Tensor | None]:
+    if isinstance(w, Quantized):
+        rows = eight_bit.quantize_rows(x, w.values.dtype)
+        if plan == ASCEND:
+            return ascend.multiply_int8(call, rows, w), None
+        # The portable path moves eight bits where it gathers, and multiplies the dequantized values.
+        x, w = eight_bit.pack(rows) if call.op == GATHER else rows.to(call.dtype), w.to(call.dtype)
     backend = BACKENDS[plan.backend]
     if call.op == GATHER:
         return backend.all_gather_matmul(call, plan, x, w)
-    return backend.matmul_reduce_scatter(call, plan, x, w, meanwhile), None
+    if call.op == SCATTER:
+        return backend.matmul_reduce_scatter(call, plan, x, w, meanwhile), None
+    return backend.matmul_all_reduce(call, plan, x, w), None
+
+
+def _as_floats(x: Tensor, w: Tensor | Quantized) -> tuple[Tensor, Tensor]:
+    if isinstance(w, Quantized):
+        return eight_bit.quantize_rows(x, w.values.dtype).to(x.dtype), w.to(x.dtype)
+    return x, w

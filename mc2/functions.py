@@ -1,24 +1,25 @@
-"""The autograd Functions of the sequence-parallel linears. ``weight`` has Megatron's layout, ``[out, in]``.
+"""The autograd Functions of the sequence-parallel linears. ``weight`` has Megatron's layout, ``[out, in]``."""
 
-column   forward   all-gather-matmul
-         backward  frozen: matmul-reduce-scatter
-                   trainable: start the gather, input gradient, start the scatter, weight gradient
-row      forward   matmul-reduce-scatter
-         backward  all-gather-matmul, then the weight gradient
-"""
-
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.distributed import ProcessGroup
+from torch.compiler import is_compiling
 
-from mc2 import ops
+from mc2 import compiled, ops
 from mc2.gradients import InputAndWeight, bias_gradient, column_gradients, row_gradients
+from mc2.ops import Group, Route
 
 Gradients = tuple[Tensor | None, ...]
+
+
+class Recipe(NamedTuple):
+    """How to make a tensor again. A column Function saves an input's ``mc2_recipe`` in place of the input."""
+
+    make: Callable[..., Tensor]
+    ingredients: tuple[Tensor | None, ...]
 
 
 class ColumnSeqParallelLinear(torch.autograd.Function):
@@ -33,20 +34,28 @@ class ColumnSeqParallelLinear(torch.autograd.Function):
         input_: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        group: ProcessGroup | None,
+        group: Group,
         gradient_accumulation_fusion: bool = False,
+        sizes: Sequence[int] | None = None,
     ) -> Tensor:
-        x, w = _begin(ctx, input_, weight, bias, group, gradient_accumulation_fusion)
+        route = ops.route_for(group, sizes)
+        x, w = begin_forward(ctx, input_, weight, bias, route, gradient_accumulation_fusion)
         # next_functions is empty under no_grad, where needs_input_grad is still set.
-        keep = ctx.trains_weight and not ctx.route.settings.all_gather_recomputation and bool(ctx.next_functions)
-        out, gathered = ops.gather_matmul(x, w, ctx.route, keep)
-        ctx.save_for_backward(weight, gathered if keep else x if ctx.trains_weight else None)
+        keep = ctx.trains_weight and not route.settings.all_gather_recomputation and bool(ctx.next_functions)
+        out, gathered = ops.gather_matmul(x, w, route, keep)
+        if keep or not ctx.trains_weight:
+            ctx.save_for_backward(weight, gathered)
+        elif recipe := getattr(input_, "mc2_recipe", None):
+            ctx.make = recipe.make
+            ctx.save_for_backward(weight, *recipe.ingredients)
+        else:
+            ctx.save_for_backward(weight, x)
         return out if bias is None else out.add_(bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        return _backward(ctx, grad_output, column_gradients)
+        return run_backward(ctx, grad_output, column_gradients)
 
 
 class RowSeqParallelLinear(torch.autograd.Function):
@@ -61,18 +70,20 @@ class RowSeqParallelLinear(torch.autograd.Function):
         input_: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        group: ProcessGroup | None,
+        group: Group,
         gradient_accumulation_fusion: bool = False,
+        sizes: Sequence[int] | None = None,
     ) -> Tensor:
-        x, w = _begin(ctx, input_, weight, bias, group, gradient_accumulation_fusion)
-        out = ops.matmul_scatter(x, w, ctx.route)
+        route = ops.route_for(group, sizes)
+        x, w = begin_forward(ctx, input_, weight, bias, route, gradient_accumulation_fusion)
+        out = ops.matmul_scatter(x, w, route)
         ctx.save_for_backward(weight, x if ctx.trains_weight else None)
         return out if bias is None else out.add_(bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
-        return _backward(ctx, grad_output, row_gradients)
+        return run_backward(ctx, grad_output, row_gradients)
 
 
 class ColumnSeqParallelLinearWithFrozenWeight(ColumnSeqParallelLinear):
@@ -91,12 +102,15 @@ def column_parallel_linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    group: ProcessGroup | None,
+    group: Group,
+    sizes: Sequence[int] | None = None,
     gradient_accumulation_fusion: bool = False,
 ) -> Tensor:
     """``[s / W, ..., in]`` to ``[s, ..., out / W]``, by the Function that suits ``weight.requires_grad``."""
+    if is_compiling():
+        return compiled.linear(True, x, weight, bias, ops.process_group(group), sizes)
     function = ColumnSeqParallelLinear if weight.requires_grad else ColumnSeqParallelLinearWithFrozenWeight
-    return function.apply(x, weight, bias, group, gradient_accumulation_fusion)
+    return function.apply(x, weight, bias, group, gradient_accumulation_fusion, sizes)
 
 
 def row_parallel_linear(
@@ -104,26 +118,40 @@ def row_parallel_linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    group: ProcessGroup | None,
+    group: Group,
+    sizes: Sequence[int] | None = None,
     gradient_accumulation_fusion: bool = False,
 ) -> Tensor:
     """``[s, ..., in / W]`` to ``[s / W, ..., out]``, by the Function that suits ``weight.requires_grad``."""
+    if is_compiling():
+        return compiled.linear(False, x, weight, bias, ops.process_group(group), sizes)
     function = RowSeqParallelLinear if weight.requires_grad else RowSeqParallelLinearWithFrozenWeight
-    return function.apply(x, weight, bias, group, gradient_accumulation_fusion)
+    return function.apply(x, weight, bias, group, gradient_accumulation_fusion, sizes)
 
 
-def _begin(
-    ctx: Any, input_: Tensor, weight: Tensor, bias: Tensor | None, group: ProcessGroup | None, fusion: bool
+def begin_forward(
+    ctx: Any, input_: Tensor, weight: Tensor, bias: Tensor | None, route: Route, fusion: bool
 ) -> tuple[Tensor, Tensor]:
     """Check the arguments, note what backward must know, and return the matmul's operands."""
     x, w = ops.operands(input_, weight.t() if weight.dim() == 2 else weight)
     if bias is not None:
         _check_bias(bias, w)
-    ctx.route, ctx.dtype = ops.route_for(group), x.dtype
+    ctx.route = route
     ctx.trains_weight = ctx.needs_input_grad[1] and ctx._forward_cls not in _FROZEN
     # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
     ctx.fused_into = weight if fusion and ctx.trains_weight and weight.is_leaf else None
     return x, w
+
+
+def run_backward(ctx: Any, grad_output: Tensor, gradients: Callable[..., InputAndWeight]) -> Gradients:
+    """The backward of a Function that takes the input, the weight and the bias, and then what has no gradient."""
+    weight, x, *more = ctx.saved_tensors
+    if more:
+        x = ctx.make(x, *more).to(grad_output.dtype)
+    needs_input, _, needs_bias, *others = ctx.needs_input_grad
+    weight = weight.to(grad_output.dtype) if needs_input else None
+    grad_input, grad_weight = gradients(grad_output, x, weight, ctx.route, ctx.fused_into)
+    return grad_input, grad_weight, bias_gradient(grad_output) if needs_bias else None, *[None] * len(others)
 
 
 def _check_bias(bias: Tensor, w: Tensor) -> None:
@@ -134,10 +162,3 @@ def _check_bias(bias: Tensor, w: Tensor) -> None:
         )
     if bias.dtype != w.dtype and not torch.is_autocast_enabled(w.device.type):
         raise TypeError(f"mc2: the bias is {bias.dtype} and the weight is {w.dtype}. Cast both to one dtype.")
-
-
-def _backward(ctx: Any, grad_output: Tensor, gradients: Callable[..., InputAndWeight]) -> Gradients:
-    weight, x = ctx.saved_tensors
-    weight = weight.to(ctx.dtype) if ctx.needs_input_grad[0] else None
-    grad_input, grad_weight = gradients(grad_output, x, weight, ctx.route, ctx.fused_into)
-    return grad_input, grad_weight, bias_gradient(grad_output) if ctx.needs_input_grad[2] else None, None, None

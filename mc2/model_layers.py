@@ -1,7 +1,7 @@
 """Finding a Megatron model's column and row linears, and what holds for each whatever the parallel layout."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.nn import Module
 
 Model = Module | Sequence[Module]
 """A model, or the chunks of one that a pipeline stage holds."""
+AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 class Linear(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 from tabulate import tabulate
 
 from mc2 import ranges
-from mc2.call import GATHER, Call, Plan
+from mc2.call import ALL_REDUCE, GATHER, Call, Plan
 from mc2.files import replacing
 from mc2.log import global_rank, logger
 
@@ -26,8 +26,7 @@ class _Timings:
     @contextmanager
     def observe(self, call: Call, plan: Plan) -> Iterator[None]:
         key = (call.describe() + (", with weight gradient" if call.has_meanwhile else ""), str(plan))
-        own = call.shards[call.group.rank()]
-        self._bytes[key] += call.row_bytes * (own * (len(call.shards) - 1) if call.op == GATHER else call.rows - own)
+        self._bytes[key] += call.row_bytes * _rows_sent(call)
         with torch.profiler.record_function(f"mc2.{key[0]} [{plan}]"), _stopwatch(call.device, self._readings[key]):
             yield
 
@@ -38,6 +37,14 @@ class _Timings:
             rows.append((*key, len(readings), total, total / max(len(readings), 1), self._bytes[key] / 1e6))
         rows.sort(key=lambda row: -row[3])
         return tabulate(rows, ("call", "path", "calls", "total ms", "ms a call", "MB sent"), floatfmt=".3f")
+
+
+def _rows_sent(call: Call) -> int:
+    """By this rank, if the transport sends no more than it must."""
+    own, world = call.shards[call.group.rank()], len(call.shards)
+    if call.op == ALL_REDUCE:
+        return 2 * own * (world - 1) // world
+    return own * (world - 1) if call.op == GATHER else call.rows - own
 
 
 @contextmanager

@@ -54,8 +54,8 @@ class Report(tuple[Entry, ...]):
 def report(*, reset: bool = False) -> Report:
     """Which path each kind of call took on this rank, how often, and why. ``reset`` starts a new count."""
     entries = Report(
-        Entry(operation, (fewest, most), k, n, dtype_name(dtype), world, plan.backend, str(plan), calls, reason)
-        for (operation, k, n, dtype, world, plan, reason), (calls, fewest, most) in _tallies.items()
+        Entry(operation, (fewest, most), k, n, dtype_name(*dtypes), world, plan.backend, str(plan), calls, reason)
+        for (operation, k, n, dtypes, world, plan, reason), (calls, fewest, most) in _tallies.items()
     )
     if reset:
         _tallies.clear()
@@ -63,13 +63,13 @@ def report(*, reset: bool = False) -> Report:
 
 
 def record(call: Call, plan: Plan, reason: str) -> None:
-    _count((call.op, call.k, call.n, call.dtype, len(call.shards), plan, reason), call.rows)
+    _count((call.op, call.k, call.n, (call.dtype, call.quantized), len(call.shards), plan, reason), call.rows)
 
 
-def record_unfused(x: torch.Tensor, weight: torch.Tensor, group_size: int, reason: str) -> None:
-    """Count a layer's call that went to Megatron's own code."""
-    n, k = weight.shape
-    _count(("linear", k, n, x.dtype, group_size, STOCK, reason), x.shape[:-1].numel())
+def record_unfused(x: torch.Tensor, weight: torch.Tensor, group_size: int, reason: str, plan: Plan = STOCK) -> None:
+    """Count a layer's call that overlaps nothing."""
+    (n, k), quantized = weight.shape, weight.dtype if weight.itemsize == 1 else None
+    _count(("linear", k, n, (x.dtype, quantized), group_size, plan, reason), x.shape[:-1].numel())
 
 
 def _count(key: tuple[Any, ...], rows: int) -> None:

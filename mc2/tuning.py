@@ -26,9 +26,9 @@ _agreed: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[Any, ...], Plan]] = 
 
 
 def applies(call: Call, settings: Settings, by_rule: Plan) -> bool:
-    """Explicit settings win over tuning. A scatter that hides behind other work cannot be timed without it."""
+    """Explicit settings win over tuning. A plan would not carry over to another skew, or to other work meanwhile."""
     left_to_mc2 = settings.backend == settings.schedule == "auto" and settings.chunks is None
-    return left_to_mc2 and by_rule != REFERENCE and not call.has_meanwhile
+    return left_to_mc2 and by_rule != REFERENCE and not call.has_meanwhile and not call.is_uneven
 
 
 def tuned_plan(
@@ -37,9 +37,9 @@ def tuned_plan(
     rows = 1 << (call.rows - 1).bit_length()
     agreed = _agreed.setdefault(call.group, {})
     # The operators may take one row count of a bucket and refuse another.
-    key = (file, call.op, rows, call.k, call.n, call.dtype, call.device.type, by_rule == ASCEND)
+    key = (file, call.op, rows, call.k, call.n, call.dtype, call.quantized, call.device.type, by_rule == ASCEND)
     if key not in agreed:
-        shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {dtype_name(call.dtype)}"
+        shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {dtype_name(call.dtype, call.quantized)}"
         agreed[key] = _agree(call, Path(file), shape, by_rule, execute)
     return agreed[key], "the fastest when tuned"
 

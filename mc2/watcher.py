@@ -7,14 +7,19 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from mc2.call import ALL_REDUCE
 from mc2.config import current_settings
 from mc2.log import global_rank, logger
 from mc2.profiling import profile
 from mc2.reporting import report
 
+WITHOUT_SEQUENCE_PARALLEL = (
+    "sequence parallelism is off, so only the all-reduces of row layers and frozen column layers are overlapped. "
+    "Add --sequence-parallel to fuse every linear."
+)
 _NO_CALLS = (
     "No call reached Megatron's ColumnParallelLinear or RowParallelLinear. "
-    "TransformerEngine's linears bypass them: add --transformer-impl local."
+    "TransformerEngine's linears bypass them: add --spec mc2.spec gpt_layer_spec, or --transformer-impl local."
 )
 
 
@@ -63,6 +68,8 @@ class Watcher:
         if global_rank() != 0:
             return
         paths = report()
+        if any(entry.operation == ALL_REDUCE for entry in paths):
+            logger.warning(WITHOUT_SEQUENCE_PARALLEL)
         if paths.fused_calls:
             logger.info("the paths taken on rank 0:\n%s", paths)
         else:

@@ -29,7 +29,7 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
         if not reaches_mc2 and hasattr(layer, "config") and global_rank() == 0:
             logger.warning(
                 "%s (%s) is not one of Megatron's own linears, so it is not fused. "
-                "For TransformerEngine's layers, add --transformer-impl local.",
+                "For TransformerEngine's layers, add --spec mc2.spec gpt_layer_spec, or --transformer-impl local.",
                 type(layer).__name__,
                 name,
             )

@@ -9,9 +9,9 @@ from mc2.arguments import settings_from
 from mc2.backends import scratch
 from mc2.config import current_settings, turbo_config
 from mc2.log import global_rank, logger
-from mc2.watcher import Watcher
+from mc2.watcher import WITHOUT_SEQUENCE_PARALLEL, Watcher
 
-from . import accumulation, foreign_layers, linears, lora_job, mindspeed
+from . import accumulation, foreign_layers, linears, lora_job, mindspeed, recognition
 
 
 def enable(**settings: Any) -> None:
@@ -52,6 +52,6 @@ def initialize_cfg_from_args(args: argparse.Namespace) -> None:
     enable(**settings_from(args))
     if global_rank() == 0:
         if getattr(args, "tensor_model_parallel_size", None) == 1:
-            logger.warning("--use-mc2 will fuse nothing: %s.", linears.ONE_RANK)
+            logger.warning("--use-mc2 will fuse nothing: %s.", recognition.ONE_RANK)
         elif not getattr(args, "sequence_parallel", True):
-            logger.warning("--use-mc2 will fuse nothing: %s.", linears.NO_SEQUENCE_PARALLEL)
+            logger.warning(WITHOUT_SEQUENCE_PARALLEL)

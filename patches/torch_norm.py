@@ -1,9 +1,5 @@
-"""Sequence parallelism for the norm that Megatron falls back to without Apex or TransformerEngine.
+"""mc2's norm, wherever the one that Megatron falls back to without Apex or TransformerEngine refuses the config."""
 
-Megatron refuses the pair only because that norm's parameters lack the tag that has their gradients summed.
-"""
-
-import copy
 from types import ModuleType
 from typing import Any
 
@@ -11,25 +7,25 @@ import torch
 import wrapt
 
 from mc2 import patch_state
+from mc2.norm import Norm
+
+_REFUSED = ("sequence_parallel", "layernorm_zero_centered_gamma", "persist_layer_norm", "memory_efficient_layer_norm")
 
 
 def apply() -> None:
     if patch_state.first_time("torch_norm"):
         for home in ("megatron.core.transformer.torch_norm", "megatron.core.ops.norm.torch_norm"):
-            wrapt.register_post_import_hook(_allow_sequence_parallel, home)
+            wrapt.register_post_import_hook(_stand_in, home)
 
 
-def _allow_sequence_parallel(module: ModuleType) -> None:
+def _stand_in(module: ModuleType) -> None:
     if getattr(vars(module).get("WrappedTorchNorm"), "__module__", None) != module.__name__:
         return  # the older home only forwards to the newer, and an adaptor's replacement needs no help
     build = module.WrappedTorchNorm.__new__
 
-    def build_tagged(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
-        plain = copy.copy(config)
-        plain.sequence_parallel = False
-        norm = build(cls, plain, *args, **kwargs)
-        for parameter in norm.parameters():
-            parameter.sequence_parallel = config.sequence_parallel
-        return norm
+    def build_either(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
+        if any(getattr(config, option) for option in _REFUSED):
+            return Norm(config, *args, **kwargs)
+        return build(cls, config, *args, **kwargs)
 
-    module.WrappedTorchNorm.__new__ = staticmethod(build_tagged)
+    module.WrappedTorchNorm.__new__ = staticmethod(build_either)

@@ -18,5 +18,8 @@ class Backend(Protocol):
     def matmul_reduce_scatter(self, call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile, /) -> Tensor:
         """This rank's rows of the summed product. ``meanwhile`` runs exactly once."""
 
+    def matmul_all_reduce(self, call: Call, plan: Plan, x: Tensor, w: Tensor, /) -> Tensor:
+        """The summed product, with the same bits on every rank."""
+
 
 BACKENDS: dict[str, Backend] = {"ascend": ascend, "pipelined": pipelined, "reference": reference}

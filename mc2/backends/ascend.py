@@ -1,6 +1,7 @@
 """torch_npu's fused operators, and the limits that the vendor documents for them (docs/ascend.md)."""
 
 import functools
+import inspect
 import weakref
 from typing import Any, NamedTuple
 
@@ -10,9 +11,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2 import collectives
-from mc2.call import GATHER, Call, Meanwhile, Plan, dtype_name
+from mc2.backends import padding
+from mc2.call import ALL_REDUCE, GATHER, Call, Meanwhile, Plan, dtype_name
+from mc2.eight_bit import Quantized
 
-K_RANGE = range(256, 65535)
+LEAST_K, _MOST_K = 256, 65534
+# An estimate of what the operators gain over sending the uneven shards directly.
+_MOST_PADDED = 1.25
 _DTYPES = (torch.float16, torch.bfloat16)
 _UNLIMITED = float("inf")
 
@@ -36,21 +41,27 @@ _owns_communicator: weakref.WeakKeyDictionary[ProcessGroup, bool] = weakref.Weak
 
 def refusal(call: Call) -> str | None:
     soc = _torch_npu().npu.get_soc_version()
-    family = _FAMILY_OF_SOC.get(soc)
+    family, world = _FAMILY_OF_SOC.get(soc), len(call.shards)
     if family is None:
         return f"SoC version {soc} has no fused operators"
     if call.dtype not in _DTYPES:
         return f"the operators take float16 or bfloat16, not {dtype_name(call.dtype)}"
-    if len(call.shards) not in family.group_sizes:
-        return f"the operators take a group size in {family.group_sizes} on {family.name}, not {len(call.shards)}"
-    if call.k not in K_RANGE:
-        return f"the operators take 256 <= k < 65535, not k = {call.k}"
-    rows = call.rows
-    if rows == 0 or call.n == 0:
+    if world not in family.group_sizes:
+        return f"the operators take a group size in {family.group_sizes} on {family.name}, not {world}"
+    longest = max(call.shards)
+    if 0 in (longest, call.k, call.n):
         return "the operators take no empty input"
+    if call.op == ALL_REDUCE and not (family is _A2 and call.is_prefill):
+        return "the all-reduce operator is documented only for the prefill of inference on Atlas A2"
+    if call.k > _MOST_K or (call.k < LEAST_K and call.op != ALL_REDUCE):
+        return f"the operators take 256 <= k < 65535, not k = {call.k}"
+    if longest * world > _MOST_PADDED * sum(call.shards):
+        return "padding the shards to the longest would add over a quarter"
     limit = family.gather_bytes if call.op == GATHER else family.scatter_bytes
-    if rows * call.row_bytes > limit:
+    if longest * world * call.row_bytes > limit:
         return f"the operator moves at most {limit / 1e9:.1f} GB on {family.name}"
+    if call.quantized and (reason := _eight_bit_refusal(call, family)):
+        return reason
     if call.has_meanwhile:
         # This also keeps an operator from sharing its communicator with the gather that is in flight.
         return "the weight gradient's matmul hides this transfer"
@@ -59,17 +70,65 @@ def refusal(call: Call) -> str | None:
     return None
 
 
+def _eight_bit_refusal(call: Call, family: Family) -> str | None:
+    if call.quantized != torch.int8:
+        return "the FP8 operators document no scale for each token and channel"
+    if family is _950 or len(call.shards) > 8:
+        return "the operators take int8 only on Atlas A2 and A3, with up to 8 ranks"
+    if not _takes_scales(_torch_npu().npu_all_gather_base_mm):
+        return "this torch_npu's operators take no int8; it came with release 7.2.0"
+    return None
+
+
+@functools.lru_cache(maxsize=1)
+def _takes_scales(operator: Any) -> bool:
+    """torch_npu exports an operator itself in some releases, and a wrapper of it in others."""
+    registered = operator if hasattr(operator, "default") else getattr(torch.ops.npu, "npu_all_gather_base_mm", None)
+    return "x1_scale" in str(registered.default._schema if registered else inspect.signature(operator))
+
+
 def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
-    if x.shape[0] == 1:
-        x = x.view(-1).view(1, -1)  # one row counts as contiguous even with the strides of a transpose
-    out, gathered = _torch_npu().npu_all_gather_base_mm(
-        x, _dense(call, w), _communicator_name(call.group), len(call.shards), gather_output=call.keep_gathered
-    )
-    return out, gathered if call.keep_gathered else None
+    out, gathered = _gather(call, x, w, gather_output=call.keep_gathered)
+    return out, padding.squeeze(gathered, call) if call.keep_gathered else None
 
 
 def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
-    return _torch_npu().npu_mm_reduce_scatter_base(x, _dense(call, w), _communicator_name(call.group), len(call.shards))
+    return _scatter(call, x, w)
+
+
+def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
+    return _torch_npu().npu_mm_all_reduce_base(_untransposed(x), _dense(call, w), _communicator_name(call.group))
+
+
+def multiply_int8(call: Call, x: Quantized, w: Quantized) -> Tensor:
+    """The gather or the scatter. Only the ``aiv`` mode takes int8, and in it the gather must give its second output."""
+    options = {"x2_scale": w.scale.view(1, -1), "output_dtype": call.dtype, "comm_mode": "aiv"}
+    if call.op == GATHER:
+        return _gather(call, x.values, w.values, x1_scale=padding.pad(x.scale, call), gather_output=True, **options)[0]
+    return _scatter(call, x.values, w.values, x1_scale=padding.spread(x.scale, call), **options)
+
+
+def _gather(call: Call, x: Tensor, w: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    out, gathered = _torch_npu().npu_all_gather_base_mm(
+        _untransposed(padding.pad(x, call)),
+        _dense(call, w),
+        _communicator_name(call.group),
+        len(call.shards),
+        **options,
+    )
+    return padding.squeeze(out, call), gathered
+
+
+def _scatter(call: Call, x: Tensor, w: Tensor, **options: Any) -> Tensor:
+    out = _torch_npu().npu_mm_reduce_scatter_base(
+        padding.spread(x, call), _dense(call, w), _communicator_name(call.group), len(call.shards), **options
+    )
+    return padding.trim(out, call)
+
+
+def _untransposed(x: Tensor) -> Tensor:
+    # One row counts as contiguous even with the strides of a transpose.
+    return x.view(-1).view(1, -1) if x.shape[0] == 1 else x
 
 
 def _torch_npu() -> Any:

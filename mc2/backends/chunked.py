@@ -7,6 +7,7 @@ Every buffer stays referenced until its ``wait()``, which on an accelerator orde
 """
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mc2 import collectives
@@ -32,18 +33,18 @@ class Gather:
 
 def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
     world, length = len(call.shards), x.shape[0]
-    pieces = cut(0, length, min(plan.chunks, length))
+    pieces = cut(length, [1] * min(plan.chunks, length))
     gathers = [Gather(call, x[piece]) for piece in pieces]
-    out = x.new_empty(call.rows, call.n)
     if len(pieces) == 1:
         whole = gathers[0].wait()
-        return multiply(whole, w, out), whole if call.keep_gathered else None
+        return multiply(whole, w), whole if call.keep_gathered else None
 
+    out = w.new_empty(call.rows, call.n)
     gathered = x.new_empty(call.rows, call.k) if call.keep_gathered else None
     for piece in pieces:
         # One chunk holds a few rows of every rank, so its place in the result is strided.
         arrived = gathers.pop(0).wait()
-        product = multiply(arrived, w, x.new_empty(arrived.shape[0], call.n))
+        product = multiply(arrived, w)
         out.view(world, length, -1)[:, piece] = product.view(world, -1, call.n)
         if gathered is not None:
             gathered.view(world, length, -1)[:, piece] = arrived.view(world, -1, call.k)
@@ -53,10 +54,9 @@ def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Ten
 def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
     # Cutting the output's columns leaves the rows in rank order, so the input needs no reshuffling.
     in_flight = []
-    for columns in cut(0, call.n, min(plan.chunks, call.n)):
-        width = columns.stop - columns.start
-        partial = multiply(x, w[:, columns], x.new_empty(call.rows, width))
-        summed = x.new_empty(call.shards[0], width)
+    for columns in cut(call.n, [1] * min(plan.chunks, call.n)):
+        partial = multiply(x, w[:, columns])
+        summed = x.new_empty(call.shards[0], partial.shape[1])
         with phase("send"):
             in_flight.append((collectives.reduce_scatter(summed, partial, call.group, async_op=True), summed, partial))
     if meanwhile:
@@ -66,3 +66,16 @@ def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhil
             work.wait()
     blocks = [summed for _, summed, _ in in_flight]
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1, out=x.new_empty(call.shards[0], call.n))
+
+
+def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
+    out, count, works = x.new_empty(call.rows, call.n), min(plan.chunks, call.rows), []
+    # The first matmul and the last transfer overlap nothing, so the pieces grow and then shrink.
+    for rows in cut(call.rows, [min(i + 1, count - i) for i in range(count)]):
+        partial = multiply(x[rows], w, out[rows])
+        with phase("send"):
+            works.append(dist.all_reduce(partial, group=call.group, async_op=True))
+    with phase("wait"):
+        for work in works:
+            work.wait()
+    return out

@@ -9,14 +9,13 @@ The ``serial`` schedule moves the same bytes around one whole matmul, for calls 
 
 import functools
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from mc2.backends import scratch
 from mc2.backends.exchange import Exchange
-from mc2.backends.pieces import multiply
+from mc2.backends.pieces import lengths_in_proportion, multiply
 from mc2.call import GATHER, Call, Meanwhile, Plan
 from mc2.ranges import phase
 
@@ -107,7 +106,7 @@ def reduce_scatter(call: Call, partial: Tensor, meanwhile: Meanwhile = None) -> 
 
 
 def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
-    out = x.new_empty(call.rows, call.n)
+    out = w.new_empty(call.rows, call.n)
     if plan.schedule == "serial":
         gathered = WholeGather(call, x).wait()
         return multiply(gathered, w, out), gathered if call.keep_gathered else None
@@ -131,7 +130,7 @@ def _multiply_arrivals(gather: Gather, x: Tensor, w: Tensor, outs: Blocks) -> No
 
 def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
     if plan.schedule == "serial":
-        return reduce_scatter(call, multiply(x, w, x.new_empty(call.rows, call.n)), meanwhile)
+        return reduce_scatter(call, multiply(x, w), meanwhile)
     rank, world = call.group.rank(), len(call.shards)
     out, inputs = x.new_empty(call.shards[rank], call.n), x.split_with_sizes(call.shards)
     lengths = _without_own(call, call.shards) + _without_own(call, [call.shards[rank]] * world)
@@ -158,8 +157,7 @@ def _without_own(call: Call, lengths: Sequence[int]) -> list[int]:
 @functools.lru_cache(maxsize=64)
 def _taper(length: int, count: int, world: int, op: str) -> list[int]:
     """Lengths that shrink by (W - 1) / W, with which no piece waits when link and matmul take equally long."""
-    totals = list(accumulate((((world - 1) / world) ** i for i in range(count)), initial=0.0))
-    lengths = [b - a for a, b in pairwise(round(length * total / totals[-1]) for total in totals)]
+    lengths = lengths_in_proportion(length, (((world - 1) / world) ** i for i in range(count)))
     return lengths if op == GATHER else lengths[::-1]
 
 

@@ -1,17 +1,31 @@
 """Cutting rows into pieces, and multiplying one."""
 
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+
 import torch
 from torch import Tensor
 
+from mc2 import eight_bit
 from mc2.ranges import phase
 
 
-def cut(start: int, length: int, count: int) -> list[slice]:
-    """``count`` nearly equal slices that cover ``length`` from ``start``. Some are empty if it is short."""
-    return [slice(start + length * i // count, start + length * (i + 1) // count) for i in range(count)]
+def lengths_in_proportion(total: int, weights: Iterable[float]) -> list[int]:
+    """Whole lengths that add up to ``total``. Some are 0 if it is small."""
+    sums = list(accumulate(weights, initial=0.0))
+    return [end - start for start, end in pairwise(round(total * part / sums[-1]) for part in sums)]
 
 
-def multiply(x: Tensor, w: Tensor, out: Tensor) -> Tensor:
-    # With out=, an autocast region around the call cannot change the dtype that the peers expect.
+def cut(total: int, weights: Iterable[float]) -> list[slice]:
+    """The same as slices, less the empty ones."""
+    ends = accumulate(lengths_in_proportion(total, weights), initial=0)
+    return [slice(start, end) for start, end in pairwise(ends) if end > start]
+
+
+def multiply(x: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
+    """``x @ w``. An ``x`` of another dtype holds packed eight-bit rows."""
     with phase("matmul"):
-        return torch.mm(x, w, out=out)
+        if x.dtype != w.dtype:
+            x = eight_bit.unpack(x).to(w.dtype)
+        # With out=, an autocast region around the call cannot change the dtype that the peers expect.
+        return torch.mm(x, w, out=w.new_empty(x.shape[0], w.shape[1]) if out is None else out)

@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mc2.backends import chunked, direct
-from mc2.call import Call, Meanwhile, Plan
+from mc2.call import ALL_REDUCE, Call, Meanwhile, Plan
 from mc2.config import Settings
 
 # Every piece packs the weight again, which costs about as much as 20 more rows.
@@ -20,18 +20,22 @@ def refusal(call: Call) -> str | None:
         return "the group has one rank, so nothing is transferred"
     if 0 in (call.rows, call.k, call.n):
         return "the input is empty"
+    if call.is_uneven and not can_send_directly(call):
+        return "uneven shards are sent directly, which gloo does only for CPU tensors"
     return None
 
 
 def can_send_directly(call: Call) -> bool:
-    """gloo has collectives for device tensors, but sends only CPU tensors."""
-    return call.device.type == "cpu" or dist.get_backend(call.group) != "gloo"
+    """gloo sends only CPU tensors. An all-reduce is left to the collective, which gives all ranks the same bits."""
+    return call.op != ALL_REDUCE and (call.device.type == "cpu" or dist.get_backend(call.group) != "gloo")
 
 
 def plan_for(call: Call, settings: Settings) -> Plan:
     """The fixed rule: the settings where they are given, and otherwise the device and the shape."""
     schedule = settings.schedule
-    if not can_send_directly(call) or (schedule == "auto" and call.device.type != "cpu"):
+    if call.is_uneven and (schedule == "collective" or call.device.type != "cpu"):
+        schedule = "direct"  # a collective would send padding
+    elif not can_send_directly(call) or (schedule == "auto" and call.device.type != "cpu"):
         schedule = "collective"
     elif schedule == "auto":
         left_to_mc2 = settings.backend == "auto" and settings.chunks is None
@@ -47,7 +51,8 @@ def _chunks(call: Call, schedule: str) -> int:
         most = min(rows // _CPU_PIECE_ROWS, rows * call.row_bytes // _CPU_PIECE_BYTES)
     else:
         most = rows // _ACCELERATOR_PIECE_ROWS
-    return max(1, min(most, _MOST_CHUNKS))
+    # An all-reduce moves twice the bytes, so its first piece must be smaller.
+    return max(1, min(most, _MOST_CHUNKS * (2 if call.op == ALL_REDUCE else 1)))
 
 
 def start_all_gather(call: Call, plan: Plan, x: Tensor) -> direct.WholeGather | chunked.Gather:
@@ -61,3 +66,7 @@ def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Ten
 
 def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
     return (chunked if plan.schedule == "collective" else direct).matmul_reduce_scatter(call, plan, x, w, meanwhile)
+
+
+def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
+    return chunked.matmul_all_reduce(call, plan, x, w)

@@ -13,7 +13,7 @@ from torch import Tensor
 import mc2
 from mc2 import collectives, devices, gpt
 from mc2.arguments import add_setting_flags, settings_from
-from mc2.backends.ascend import K_RANGE
+from mc2.backends.ascend import LEAST_K
 from mc2.cli import ranks
 from mc2.log import logger
 
@@ -82,7 +82,7 @@ def _fill_in_sizes(args: argparse.Namespace, device: torch.device) -> None:
     args.tp = args.tp or (8 if world % 8 == 0 else world)
     args.dtype = args.dtype or ("float32" if on_cpu else "bfloat16")
     # The smallest k of any pass is hidden / TP.
-    args.hidden = args.hidden or args.tp * (64 if on_cpu and args.mc2_backend != "ascend" else K_RANGE.start)
+    args.hidden = args.hidden or args.tp * (64 if on_cpu and args.mc2_backend != "ascend" else LEAST_K)
     args.seq_length = args.seq_length or 64 * args.tp
     for name, value, unit in (
         ("the number of ranks", world, args.tp),
@@ -114,7 +114,7 @@ def _train(
 ) -> Difference:
     """Both passes of a step start from the same weights, so that rounding cannot add up and hide a fault."""
     config = gpt.transformer_config(args.hidden, args.hidden // _HEAD_SIZE, 2, getattr(torch, args.dtype))
-    model = gpt.build_gpt(config, K_RANGE.start * args.tp, args.seq_length, device)
+    model = gpt.build_gpt(config, LEAST_K * args.tp, args.seq_length, device)
     if frozen:
         gpt.freeze_linears(model)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

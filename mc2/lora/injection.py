@@ -3,16 +3,14 @@
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import TypeVar
 
 import torch
 
 from mc2.lora import recompute
 from mc2.lora.adapter import Adapter, adapter_of
 from mc2.lora.options import Options, checked_options
-from mc2.model_layers import Linear, Model, chunks_of, parallel_linears
-
-AnyModel = TypeVar("AnyModel", bound=Model)
+from mc2.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears
+from mc2.quantization import quantized_weight
 
 
 def inject(
@@ -50,7 +48,7 @@ def select(model: Model, targets: Sequence[str]) -> list[Linear]:
         raise ValueError(
             f"mc2: no column or row linear on this rank matches {', '.join(map(repr, unmatched))}. "
             f"The candidates are: {', '.join(names) or 'none'}. "
-            "TransformerEngine's layers are not among them: use --transformer-impl local."
+            "TransformerEngine's layers are not among them: use --spec mc2.spec gpt_layer_spec."
         )
     return [linear for linear in candidates if any(matches(linear, target) for target in targets)]
 
@@ -73,6 +71,11 @@ def merge(model: AnyModel) -> AnyModel:
     adapters = adapters_of(model)
     if not adapters:
         raise ValueError("mc2: the model has no adapters to merge. Call mc2.lora.inject or mc2.lora.load first.")
+    if any(quantized_weight(linear.layer) for linear, _ in adapters):
+        raise ValueError(
+            "mc2: adapters cannot be merged into a quantized model, because eight bits would round the update away. "
+            "Save them, load them into the wide model, merge there, and quantize the result."
+        )
     for linear, adapter in adapters:
         layer = linear.layer
         wide = torch.promote_types(layer.weight.dtype, torch.float32)

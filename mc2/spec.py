@@ -1,0 +1,59 @@
+"""A GPT layer spec shaped like TransformerEngine's, that needs neither it nor Apex: ``--spec mc2.spec gpt_layer_spec``.
+
+Importing this module imports Megatron.
+"""
+
+from typing import Any
+
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer.identity_op import IdentityOp
+from torch import Tensor
+
+from mc2.functions import Recipe
+from mc2.norm import Normalization, norm_parameters
+from mc2.patches import torch_norm
+
+__all__ = ["LayerNormColumnParallelLinear", "get_gpt_layer_spec", "gpt_layer_spec"]
+
+
+class LayerNormColumnParallelLinear(ColumnParallelLinear):
+    """Stands where ``TELayerNormColumnParallelLinear`` stands, with its parameter names.
+
+    It normalises this rank's shard and passes it to Megatron's column layer. While mc2 is enabled that is fused, and
+    the normalised activation is made again in backward instead of being kept.
+    """
+
+    def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
+        super().__init__(input_size, output_size, config=config, **options)
+        self._normalization = Normalization(config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
+        self.layer_norm_weight, self.layer_norm_bias = norm_parameters(config, input_size, self.sequence_parallel)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        ingredients = (x, self.layer_norm_weight, self.layer_norm_bias)
+        normalized = self._normalization(*ingredients)
+        vars(normalized)["mc2_recipe"] = Recipe(self._normalization, ingredients)
+        return normalized
+
+    def forward(self, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        return super().forward(self.normalize(input_), *args, **kwargs)
+
+
+def get_gpt_layer_spec(
+    num_experts: int | None = None, qk_layernorm: bool = False, normalization: str | None = None
+) -> Any:
+    """Megatron's local spec with the norms moved into QKV and FC1. An MoE keeps its own norm, as in TE's spec."""
+    spec = get_gpt_layer_local_spec(num_experts=num_experts, qk_layernorm=qk_layernorm, normalization=normalization)
+    layer = spec.submodules
+    layer.input_layernorm = IdentityOp
+    layer.self_attention.submodules.linear_qkv = LayerNormColumnParallelLinear
+    if num_experts is None:
+        layer.pre_mlp_layernorm = IdentityOp
+        # Newer releases describe the MLP with functools.partial.
+        mlp = layer.mlp.keywords["submodules"] if hasattr(layer.mlp, "keywords") else layer.mlp.submodules
+        mlp.linear_fc1 = LayerNormColumnParallelLinear
+    return spec
+
+
+torch_norm.apply()  # for the model's final norm, which no layer spec can choose
+gpt_layer_spec = get_gpt_layer_spec()
