@@ -20,6 +20,8 @@ def linear(
     is_column: bool, x: Tensor, weight: Tensor, bias: Tensor | None, group: ProcessGroup, sizes: Sequence[int] | None
 ) -> Tensor:
     x, w = ops.operands(x, weight.t())
+    if bias is not None:
+        ops.check_bias(bias, w)
     keep = is_column and w.requires_grad and torch.is_grad_enabled() and not turbo_config.all_gather_recomputation
     # The settings enter the graph as text, so a change recompiles it and backward follows its forward.
     out, _ = _forward(
@@ -46,7 +48,12 @@ def _forward(
     if not is_column:
         return ops.matmul_scatter(x, weight.t(), route), x.new_empty(0)
     out, gathered = ops.gather_matmul(x, weight.t(), route, keep)
-    return out, x.new_empty(0) if gathered is None else gathered
+    return out, _or_empty(gathered, x)
+
+
+def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
+    """A custom operator cannot return None."""
+    return like.new_empty(0) if tensor is None else tensor
 
 
 @_forward.register_fake
@@ -79,9 +86,7 @@ def _backward(
     """The gradients of the input and the weight, each empty if it is not needed."""
     gradients = column_gradients if is_column else row_gradients
     for_input, for_weight = gradients(grad, x, weight, _route(group, settings, sizes))
-    return grad.new_empty(0) if for_input is None else for_input, grad.new_empty(
-        0
-    ) if for_weight is None else for_weight
+    return _or_empty(for_input, grad), _or_empty(for_weight, grad)
 
 
 @_backward.register_fake

@@ -108,7 +108,7 @@ def column_parallel_linear(
 ) -> Tensor:
     """``[s / W, ..., in]`` to ``[s, ..., out / W]``, by the Function that suits ``weight.requires_grad``."""
     if is_compiling():
-        return compiled.linear(True, x, weight, bias, ops.process_group(group), sizes)
+        return _compiled(True, x, weight, bias, group, gradient_accumulation_fusion, sizes)
     function = ColumnSeqParallelLinear if weight.requires_grad else ColumnSeqParallelLinearWithFrozenWeight
     return function.apply(x, weight, bias, group, gradient_accumulation_fusion, sizes)
 
@@ -124,9 +124,18 @@ def row_parallel_linear(
 ) -> Tensor:
     """``[s, ..., in / W]`` to ``[s / W, ..., out]``, by the Function that suits ``weight.requires_grad``."""
     if is_compiling():
-        return compiled.linear(False, x, weight, bias, ops.process_group(group), sizes)
+        return _compiled(False, x, weight, bias, group, gradient_accumulation_fusion, sizes)
     function = RowSeqParallelLinear if weight.requires_grad else RowSeqParallelLinearWithFrozenWeight
     return function.apply(x, weight, bias, group, gradient_accumulation_fusion, sizes)
+
+
+def _compiled(
+    is_column: bool, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, fusion: bool, sizes: Any
+) -> Tensor:
+    if fusion and weight.requires_grad:  # a graph cannot add to main_grad, so it breaks here
+        function = ColumnSeqParallelLinear if is_column else RowSeqParallelLinear
+        return torch.compiler.disable(function.apply)(x, weight, bias, group, fusion, sizes)
+    return compiled.linear(is_column, x, weight, bias, ops.process_group(group), sizes)
 
 
 def begin_forward(
@@ -135,7 +144,7 @@ def begin_forward(
     """Check the arguments, note what backward must know, and return the matmul's operands."""
     x, w = ops.operands(input_, weight.t() if weight.dim() == 2 else weight)
     if bias is not None:
-        _check_bias(bias, w)
+        ops.check_bias(bias, w)
     ctx.route = route
     ctx.trains_weight = ctx.needs_input_grad[1] and ctx._forward_cls not in _FROZEN
     # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
@@ -152,13 +161,3 @@ def run_backward(ctx: Any, grad_output: Tensor, gradients: Callable[..., InputAn
     weight = weight.to(grad_output.dtype) if needs_input else None
     grad_input, grad_weight = gradients(grad_output, x, weight, ctx.route, ctx.fused_into)
     return grad_input, grad_weight, bias_gradient(grad_output) if needs_bias else None, *[None] * len(others)
-
-
-def _check_bias(bias: Tensor, w: Tensor) -> None:
-    if bias.shape != w.shape[1:] or bias.device != w.device:
-        raise ValueError(
-            f"mc2: the bias has shape {tuple(bias.shape)} on {bias.device}. "
-            f"Give it one value for each output feature: shape ({w.shape[1]},) on {w.device}."
-        )
-    if bias.dtype != w.dtype and not torch.is_autocast_enabled(w.device.type):
-        raise TypeError(f"mc2: the bias is {bias.dtype} and the weight is {w.dtype}. Cast both to one dtype.")

@@ -1,6 +1,7 @@
 """LayerNorm and RMSNorm as a Megatron config describes them, in plain torch."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,8 @@ from torch.nn import Parameter
 from torch.utils.checkpoint import checkpoint
 
 
-class Normalization(NamedTuple):
+@dataclass(frozen=True)
+class Normalization:
     eps: float
     zero_centered_gamma: bool
 
@@ -25,11 +27,8 @@ class Normalization(NamedTuple):
         if self.zero_centered_gamma or x.dtype != weight.dtype or bias is None:
             # In 16 bits, 1 + gamma would lose most of gamma, and an older torch sums an RMSNorm's squares as they are.
             wide = torch.promote_types(x.dtype, torch.float32)
-            x, weight, bias = (
-                x.to(wide),
-                weight.to(wide) + self.zero_centered_gamma,
-                None if bias is None else bias.to(wide),
-            )
+            x, weight = x.to(wide), weight.to(wide) + self.zero_centered_gamma
+            bias = None if bias is None else bias.to(wide)
         if bias is None:
             return F.rms_norm(x, weight.shape, weight, self.eps).to(result_dtype)
         return F.layer_norm(x, weight.shape, weight, bias, self.eps).to(result_dtype)

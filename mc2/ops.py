@@ -52,9 +52,10 @@ def matmul_reduce_scatter(x: Tensor, w: Tensor, group: Group, *, sizes: Sequence
 
 
 def matmul_all_reduce(x: Tensor, w: Tensor, group: Group) -> Tensor:
-    """``sum over ranks of x @ w``, with the all-reduce hidden behind the matmul. Every rank gets the same bits.
+    """``sum over ranks of x @ w``, with the all-reduce hidden behind the matmul. No autograd.
 
-    No autograd. Under ``no_grad`` or ``inference_mode`` it counts as inference, which the vendor's operator requires.
+    The sum is an all-reduce's, so every rank gets the same bits.
+    Under ``no_grad`` or ``inference_mode`` it counts as inference, which the vendor's operator requires.
     """
     x, w = operands(_detached(x), _detached(w))
     return matmul_sum(x, w, route_for(group), inference=not torch.is_grad_enabled())
@@ -157,6 +158,16 @@ def operands(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
             f"mc2: the input is {x.dtype} and the weight is {w.dtype}. Cast both to one real dtype, or use autocast."
         )
     return x, w
+
+
+def check_bias(bias: Tensor, w: Tensor) -> None:
+    if bias.shape != w.shape[1:] or bias.device != w.device:
+        raise ValueError(
+            f"mc2: the bias has shape {tuple(bias.shape)} on {bias.device}. "
+            f"Give it one value for each output feature: shape ({w.shape[1]},) on {w.device}."
+        )
+    if bias.dtype != w.dtype and not torch.is_autocast_enabled(w.device.type):
+        raise TypeError(f"mc2: the bias is {bias.dtype} and the weight is {w.dtype}. Cast both to one dtype.")
 
 
 def _checked_sizes(sizes: Sequence[int], world: int) -> tuple[int, ...]:

@@ -1,18 +1,11 @@
-"""``mc2.quantize``: frozen weights in eight bits, and layers that run on them (docs/quantization.md)."""
-
-import functools
-from collections.abc import Callable
-from typing import Any
+"""``mc2.quantize``: frozen weights in eight bits (docs/quantization.md)."""
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from mc2 import eight_bit
-from mc2.eight_bit import Quantized
-from mc2.model_layers import AnyModel, Linear, checkpoint_entry, group_of, parallel_linears, splits_sequence
-from mc2.quantized_function import quantized_linear
-from mc2.sums import sum_gradient
+from mc2.model_layers import AnyModel, Linear, group_of, parallel_linears
+from mc2.quantized_layer import QuantizedLayer, quantized_class
 
 
 @torch.no_grad()
@@ -26,7 +19,7 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
     frozen = [
         linear
         for linear in parallel_linears(model)
-        if not (linear.is_tied or linear.layer.weight.requires_grad or isinstance(linear.layer, _QuantizedLayer))
+        if not (linear.is_tied or linear.layer.weight.requires_grad or isinstance(linear.layer, QuantizedLayer))
     ]
     if not frozen:
         raise ValueError(
@@ -53,80 +46,4 @@ def _convert(linear: Linear, dtype: torch.dtype) -> None:
     vars(layer.weight).update({name: tag for name, tag in vars(wide).items() if not torch.is_tensor(tag)})
     layer.register_buffer("weight_scale", scale.flatten())
     layer.master_weight, layer.mc2_is_column, layer.mc2_is_gated = None, linear.is_column, linear.is_gated
-    layer.__class__ = _quantized_class(type(layer))
-
-
-@functools.cache
-def _quantized_class(base: type) -> type:
-    return type(f"Quantized{base.__name__}", (_QuantizedLayer, base), {})
-
-
-class _QuantizedLayer(torch.nn.Module):
-    """Goes in front of a Megatron layer's class. Megatron's ``forward`` still runs, around our matmul."""
-
-    weight: Tensor
-    weight_scale: Tensor
-    bias: Tensor | None
-    mc2_is_column: bool
-    mc2_is_gated: bool
-
-    def forward(self, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        if self.mc2_is_column or not splits_sequence(self):
-            return super().forward(input_, *args, **kwargs)
-        bias, returned_bias = (None, self.bias) if self.skip_bias_add else (self.bias, None)
-        return quantized_linear(input_, quantized_weight(self), bias, "row", group_of(self)), returned_bias
-
-    # A property, because Megatron 0.12 assigns its own function to this name in every forward.
-    _forward_impl = property(lambda self: self._multiply, lambda self, function: None)
-
-    def _multiply(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        allreduce_dgrad: bool,
-        sequence_parallel: bool,
-        **options: Any,
-    ) -> Tensor:
-        if weight is not self.weight or options.get("output_dtype") not in (None, input.dtype):
-            raise ValueError("mc2: a quantized layer takes no other weight and no output_dtype. Leave this one wide.")
-        x = sum_gradient(input, group_of(self)) if allreduce_dgrad else input
-        return quantized_linear(
-            x, quantized_weight(self), bias, "column" if sequence_parallel else "local", group_of(self)
-        )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """``.to()`` and ``.bfloat16()`` move the values and the scales, and never cast them."""
-
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            is_ours = tensor is self.weight or tensor is self.weight_scale
-            return tensor.to(changed.device) if is_ours and changed.dtype != tensor.dtype else changed
-
-        return super()._apply(keeping_dtype, recurse)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        stored = state_dict.get(prefix + "weight")
-        if stored is not None and stored.dtype != self.weight.dtype:
-            # copy_ would cast it, and every value would be lost without a word.
-            raise ValueError(
-                f"mc2: {prefix}weight is {stored.dtype} in the checkpoint and {self.weight.dtype} in the model. "
-                "Load a wide checkpoint before mc2.quantize, and a quantized one after quantizing to the same kind."
-            )
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
-        entries = super().sharded_state_dict(prefix, sharded_offsets, metadata)  # type: ignore[misc]
-        # A sharded load casts silently. With the kind and the format's version in the key, a mismatch is an error.
-        tag = f"{prefix}weight.{'fp8' if self.weight.is_floating_point() else 'int8'}_v1"
-        for name, dim in (("weight", int(not self.mc2_is_column)), ("weight_scale", 0 if self.mc2_is_column else None)):
-            key = tag if name == "weight" else f"{tag}_scale"
-            gated = self.mc2_is_gated and name != "weight"  # Megatron's MLP splits the weight's halves itself
-            entries[prefix + name] = checkpoint_entry(
-                self, getattr(self, name), key, dim, gated, sharded_offsets, entries[prefix + "weight"]
-            )
-        return entries
-
-
-def quantized_weight(layer: Any) -> Quantized | None:
-    return Quantized(layer.weight, layer.weight_scale[:, None]) if isinstance(layer, _QuantizedLayer) else None
+    layer.__class__ = quantized_class(layer.__class__)

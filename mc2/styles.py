@@ -4,6 +4,7 @@ They shard the weights as PyTorch's styles of the same names do, so checkpoints 
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,8 @@ class ColwiseParallel(ParallelStyle):
         module.forward = partial(self._forward, module, device_mesh)
         return module
 
-    def _forward(self, module: nn.Linear, mesh: DeviceMesh, input: Tensor) -> Tensor:
+    def _forward(self, module: Any, mesh: DeviceMesh, input: Tensor) -> Tensor:
+        _require_sequence(input, self._dim)
         sizes = _chunk_sizes(input.shape[self._dim], mesh) if isinstance(input, DTensor) else None
         x = _local(input, Shard(self._dim % input.dim())).movedim(self._dim, 0)
         bias = None if module.bias is None else _local(module.bias)
@@ -54,7 +56,8 @@ class RowwiseParallel(ParallelStyle):
         module.forward = partial(self._forward, module, device_mesh)
         return module
 
-    def _forward(self, module: nn.Linear, mesh: DeviceMesh, input: Tensor) -> Tensor:
+    def _forward(self, module: Any, mesh: DeviceMesh, input: Tensor) -> Tensor:
+        _require_sequence(input, self._dim)
         x = _local(input, Shard(input.dim() - 1)).movedim(self._dim, 0)
         bias = None if module.bias is None else sum_gradient(_local(module.bias), mesh.get_group())
         out = row_parallel_linear(x, _local(module.weight), bias, group=mesh, sizes=_chunk_sizes(len(x), mesh))
@@ -71,14 +74,18 @@ def _sequence_dim(argument: str, layout: Placement | None) -> int:
     return 0 if layout is None else layout.dim
 
 
+def _require_sequence(x: Tensor, dim: int) -> None:
+    if not -x.dim() <= dim < x.dim() - 1:
+        raise ValueError(
+            f"mc2: the style's layout must shard the sequence, but Shard({dim}) is not a dimension before the "
+            f"features of an input of shape {tuple(x.shape)}."
+        )
+
+
 def _shard_parameters(style: ParallelStyle, module: nn.Module, mesh: DeviceMesh, **placements: Placement) -> None:
     if not isinstance(module, nn.Linear):
         raise TypeError(f"mc2: this style takes an nn.Linear, not {type(module).__name__}. Use PyTorch's own for that.")
-    if (
-        (placements["weight"] == Shard(0)
-        and module.out_features % mesh.size())
-        or (placements["weight"] == Shard(1) and module.in_features % mesh.size())
-    ):
+    if module.weight.shape[placements["weight"] == Shard(1)] % mesh.size():
         # Ranks with weights of different shapes could choose different paths.
         raise ValueError(f"mc2: {mesh.size()} ranks cannot split {module} evenly. Pad it, or use PyTorch's own style.")
     source = {"src_data_rank": style.src_data_rank} if hasattr(style, "src_data_rank") else {}  # from torch 2.7
@@ -90,8 +97,9 @@ def _shard_parameters(style: ParallelStyle, module: nn.Module, mesh: DeviceMesh,
 def _local(tensor: Tensor, placement: Placement | None = None) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
-    wrong_layout = placement is not None and tensor.placements != (placement,)
-    return (tensor.redistribute(placements=[placement]) if placement and wrong_layout else tensor).to_local()
+    if placement is not None and tensor.placements != (placement,):
+        return tensor.redistribute(placements=[placement]).to_local()
+    return tensor.to_local()
 
 
 def _chunk_sizes(length: int, mesh: DeviceMesh) -> list[int] | None:

@@ -15,6 +15,7 @@ import wrapt
 from mc2 import patch_state
 
 _FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "empty_like")
+_PROPERTIES = SimpleNamespace(name="cpu", gcnArchName="cpu", major=8, minor=0, total_memory=0)
 
 
 def apply() -> None:
@@ -59,7 +60,7 @@ def _patch_cuda_module() -> None:
         device_count=lambda: 1,
         set_device=lambda device: None,
         synchronize=lambda device=None: None,
-        get_device_properties=lambda *args: SimpleNamespace(name="cpu", major=8, minor=0, total_memory=0),
+        get_device_properties=lambda *args: _PROPERTIES,
         memory_stats=lambda *args, **kwargs: _NoMemory(),
         Stream=_Inert,
         Event=type("Event", (_Inert,), {}),

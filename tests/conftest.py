@@ -4,6 +4,11 @@ import mc2
 from tests.pool import close_pools
 
 
+def pytest_collection_modifyitems(items):
+    """Run the tests of each world size together, so that they share one pool."""
+    items.sort(key=lambda item: getattr(getattr(item, "callspec", None), "params", {}).get("world", 0))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _pools():
     yield

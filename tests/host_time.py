@@ -44,7 +44,7 @@ def main():
 
     with npu_double.installed() as double:
         double.npu_all_gather_base_mm = lambda *args, **kwargs: gathered
-        double.npu_mm_reduce_scatter_base = lambda *args: scattered
+        double.npu_mm_reduce_scatter_base = lambda *args, **kwargs: scattered
         double.communicator = lambda group: communicator
         mc2.enable(backend="ascend")
         for name, call in {

@@ -1,5 +1,6 @@
 """Small real Megatron models, and a training loop made of Megatron's own DDP, optimizers and schedules."""
 
+import gc
 import inspect
 
 import torch
@@ -45,6 +46,11 @@ def start(tp=None, pp=1, ep=1):
     layout = (tp or dist.get_world_size(), pp, ep)
     if layout != _layout:
         parallel_state.destroy_model_parallel()
+        # Megatron only forgets its groups, and each one that lives on has a thread that polls.
+        groups = dist.distributed_c10d._world.pg_map
+        for group in [group for group in groups if group is not dist.group.WORLD]:
+            dist.destroy_process_group(group)
+        gc.collect()
         parallel_state.initialize_model_parallel(
             layout[0], pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=1 if ep > 1 else None
         )
@@ -108,7 +114,8 @@ def build(family="gpt", seed=0, spec=None, **options):
             torch.nn.init.constant_(parameter, 0.05)  # a zero bias hides faults
     if family == "prompt":
         model.requires_grad_(False)
-        model.prompt = torch.nn.Parameter(torch.randn(LENGTH // _layout[0], 1, HIDDEN) / 10)
+        positions = LENGTH // _layout[0] if settings.sequence_parallel else LENGTH
+        model.prompt = torch.nn.Parameter(torch.randn(positions, 1, HIDDEN) / 10)
         model.embedding.register_forward_hook(lambda module, inputs, embedded: embedded + model.prompt)
     model.family, model.model_type = family, ModelType.encoder_or_decoder
     return model.to(device(), settings.params_dtype)
@@ -237,6 +244,7 @@ def metadata():
 def save_checkpoint(model, folder):
     from megatron.core import dist_checkpointing
 
+    folder.mkdir(exist_ok=True)
     dist_checkpointing.save(model.sharded_state_dict(metadata=metadata()), str(folder))
 
 

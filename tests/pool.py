@@ -1,4 +1,4 @@
-"""Real ranks for the tests: one reused pool of processes for each world size."""
+"""Real ranks for the tests: a pool of processes that is reused while the world size stays the same."""
 
 import contextlib
 import datetime
@@ -21,7 +21,7 @@ from mc2 import devices
 
 ACCELERATOR, ACCELERATOR_COUNT = devices.accelerators()
 GROUP_TIMEOUT = 90
-TEST_TIMEOUT = 120
+TEST_TIMEOUT = int(os.environ.get("TT", 120))
 
 os.environ["OMP_NUM_THREADS"] = "1"
 _context = multiprocessing.get_context("forkserver")
@@ -87,6 +87,7 @@ class Pool:
 def run_on(world, function, /, cpu_only=False, **arguments):
     key = (world, cpu_only and ACCELERATOR_COUNT > 0)
     if key not in _pools:
+        close_pools()  # an idle rank's gloo threads keep polling
         _pools[key] = Pool(*key)
     try:
         return _pools[key].run(function, **arguments)

@@ -1,5 +1,6 @@
 """What the pools' fork server imports once, on a machine with no accelerator."""
 
+import gc
 import importlib
 import warnings
 
@@ -9,3 +10,4 @@ adapt_megatron_to("cpu")
 warnings.simplefilter("ignore")
 for name in ("megatron.core.models.gpt", "megatron.core.optimizer", "tests.pool"):
     importlib.import_module(name)
+gc.freeze()  # or every collection in a rank would walk, and copy, all of torch

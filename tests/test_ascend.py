@@ -142,7 +142,11 @@ def test_autocast_reaches_the_operators():
 )
 def test_auto_on_an_npu_at_sizes_too_large_to_run(soc, op, world, rows, k, n, backend):
     call = Call(op, (rows,) * world, k, n, torch.bfloat16, mock.Mock(type="npu"), mock.Mock())
-    with npu_double.installed(soc), mock.patch("torch.distributed.get_backend", return_value="hccl"):
+    with (
+        npu_double.installed(soc),
+        mock.patch("torch.distributed.get_backend", return_value="hccl"),
+        mock.patch("mc2.collectives.share", lambda value, *_: [value]),
+    ):
         plan, _ = dispatch.choose(call, Settings())
     assert plan.backend == backend
     assert backend != "pipelined" or plan.schedule == "collective"

@@ -31,6 +31,13 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_each_further_case_has_its_own_yardstick():
+    result = succeeded(run([*QUICK, "--cases", "lora", "all-reduce", "uneven", "quantized"]))
+    assert "matmul_all_reduce: 32x16x8" in result.stdout
+    for yardstick in ("mc2, no adapter", "mc2, padded", "16-bit transfer alone"):
+        assert result.stdout.count(f'x the speed of "{yardstick}"') == 2
+
+
 def test_link_limits_only_a_private_loopback():
     with pytest.raises(RuntimeError, match="not in a private network namespace"):
         link.set_rate(1e9)
@@ -67,10 +74,11 @@ def test_a_named_models_linears():
 
 
 def test_efficiency_is_measured_against_the_serial_pair_not_against_stock():
-    times = {"GEMM alone": 100, "stock": 300, "serial": 200, "mc2": 120}
+    times = {"GEMM alone": 100, "stock": 300, "serial": 200, "mc2": 120, "mc2, padded": 180}
     contenders = {name: {"median_ms": ms} for name, ms in times.items()}
     results.add_ratios(contenders)
     assert contenders["mc2"] == {"median_ms": 120, "speedup": 2.5, "overlap_efficiency": 0.8}
+    assert contenders["mc2, padded"]["mc2_speedup"] == 1.5
 
 
 @on_ranks(1, cpu_only=True)

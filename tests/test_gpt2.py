@@ -73,6 +73,14 @@ def test_three_steps_have_pefts_losses_and_gradients(name):
 
 
 @pretrained
+def test_quantized_perplexity_stays_near_fp32s():
+    command = [*MC2, "run", ROOT / "examples" / "quantize_gpt2.py", "--model", PRETRAINED, "--use-mc2"]
+    found = dict(re.findall(r"(\w+): perplexity (\S+)", succeeded(run_as_ranks(2, command)[0]).stdout))
+    assert 0 < abs(float(found["int8"]) / float(found["fp32"]) - 1) <= 0.01
+    assert 0 < abs(float(found["fp8"]) / float(found["fp32"]) - 1) <= 0.02
+
+
+@pretrained
 def test_the_example_lowers_held_out_loss_and_saves_the_adapter(tmp_path):
     text = tmp_path / "my notes.txt"
     text.write_text(

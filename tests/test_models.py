@@ -32,6 +32,17 @@ def test_fp32_training_agrees_with_stock(family):
     compare(family)
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("family", ["gpt", "llama", "bert", "t5", "prompt"])
+def test_training_without_sequence_parallelism_agrees_with_stock(family):
+    models.start()
+    stock = Trainer(models.build(family, sequence_parallel=False)).run()
+    mc2.enable(chunks=3, check=1)
+    fused = Trainer(models.build(family, sequence_parallel=False, gradient_accumulation_fusion=True)).run()
+    assert_agree(fused, stock)
+    assert {entry.operation for entry in mc2.report() if entry.backend == "pipelined"} == {"matmul_all_reduce"}
+
+
 @on_ranks(4)
 @pytest.mark.parametrize("family", ["moe", "moe-overlap"])
 def test_expert_parallel_training_agrees_with_stock(family):

@@ -31,13 +31,13 @@ def restride(tensor, choice):
 
 @on_ranks(1, 2, 3, 4, 5)
 @pytest.mark.parametrize("seed", range(3))
-def test_any_shape_stride_dtype_schedule_and_set_of_gradients(seed):
+def test_any_shape_skew_stride_dtype_schedule_and_set_of_gradients(seed):
     shared, own = random.Random(seed), random.Random(f"{seed}/{dist.get_rank()}")
     dtypes = [torch.float32, torch.bfloat16, torch.float16] + [torch.float64] * (device().type != "npu")
-    for trial in range(40):
+    for trial in range(60):
         case = Case(
             shared.choice(["column", "row"]),
-            rows=shared.choice([0, 1, 2, 3, 7]),
+            rows=shared.choice([0, 1, 2, 3, 7, *[shared.choices([0, 0, 1, 2, 7], k=dist.get_world_size())] * 3]),
             middle=shared.choice([(), (1,), (2,), (0,), (2, 2)]),
             k=shared.choice([0, 1, 2, 5, 16, 17]),
             n=shared.choice([0, 1, 2, 3, 8, 9]),
@@ -59,7 +59,7 @@ def test_any_shape_stride_dtype_schedule_and_set_of_gradients(seed):
             for tensor in (case.x, case.weight, case.grad)
         )
         with batched_sends() if shared.random() < 0.3 else contextlib.nullcontext():
-            case.check(LINEAR[case.kind](x, weight, case.bias, group=case.group))
+            case.check(LINEAR[case.kind](x, weight, case.bias, group=case.group, sizes=case.sizes))
 
 
 @on_ranks(2, 3, cpu_only=True)

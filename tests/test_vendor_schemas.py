@@ -3,6 +3,7 @@
 ``.ci/run`` downloads the wheels, and names their folder in MC2_TORCH_NPU_WHEELS.
 """
 
+import itertools
 import os
 import re
 import zipfile
@@ -12,13 +13,15 @@ import pytest
 import torch
 import yaml
 
-from tests import npu_double
+import mc2
+from tests import models, npu_double
 from tests.pool import on_ranks
 from tests.test_ascend import within_limits
+from tests.test_quantization import QuantizedCase
 
 FOLDER = os.environ.get("MC2_TORCH_NPU_WHEELS")
 SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
-OPERATORS = ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base")
+OPERATORS = ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base", "npu_mm_all_reduce_base")
 
 pytestmark = pytest.mark.skipif(not FOLDER, reason="set MC2_TORCH_NPU_WHEELS to a folder of torch_npu wheels")
 
@@ -40,17 +43,29 @@ def put_behind_real_schemas(double, version):
 
 @on_ranks(2, cpu_only=True)
 @pytest.mark.parametrize("version", ["2.7.1", "2.13.0"])
-def test_every_call_binds(version):
+@pytest.mark.parametrize("int8", [False, True])
+def test_every_call_binds(version, int8):
     with npu_double.installed() as double:
         library = put_behind_real_schemas(double, version)
-        for kind in ("column", "row"):
-            for trains in ("xwb", "xb"):
-                within_limits(kind, trains=trains).check()
-        assert set(double.calls) == {("gather", False), ("gather", True), ("scatter", None)}
+        group, x = models.start(), torch.ones(2, 256, dtype=torch.bfloat16)
+        mc2.turbo_config.backend = "ascend"
+        if int8:
+            for kind in ("column", "row"):
+                QuantizedCase(kind, "int8", rows=2, k=256, n=256, dtype=torch.bfloat16).check(tolerance=0.01)
+            assert set(double.calls) == {
+                ("int8 gather", True),
+                ("int8 scatter", None),
+                ("gather", True),
+                ("scatter", None),
+            }
+        else:
+            for kind, trains in itertools.product(("column", "row"), ("xwb", "xb")):
+                within_limits(kind, trains=trains, group=group).check()
+            with torch.no_grad():
+                assert mc2.matmul_all_reduce(x, x.t(), group).eq(512).all()
+            assert set(double.calls) == {("gather", False), ("gather", True), ("scatter", None), ("all-reduce", None)}
 
-        x = torch.ones(2, 256, dtype=torch.bfloat16)
-        with pytest.raises(
-            RuntimeError, match="positional"
-        ):  # the form in the vendor's manual, which its schema rejects
+        # The form in the vendor's manual, which its schema rejects.
+        with pytest.raises(RuntimeError, match="positional"):
             double.npu_all_gather_base_mm(x, x.t(), "name", 2, None)
         library._destroy()

@@ -35,19 +35,24 @@ def paths():
 
 
 class Case:
-    """This rank's shards of one column or row layer. ``rows``, ``k`` and ``n`` are the sizes of a shard."""
+    """This rank's shards of one column or row layer. ``rows``, ``k`` and ``n`` are the sizes of a shard.
+
+    ``rows`` may list each rank's.
+    """
 
     def __init__(
         self, kind, rows=4, middle=(3,), k=8, n=6, dtype=torch.float32, trains="xwb", bias=True, group=None, seed=0
     ):
         self.kind, self.trains, self.dtype, self.group = kind, trains, dtype, group or dist.group.WORLD
         world, column = self.group.size(), kind == "column"
+        self.sizes = rows if isinstance(rows, list) else None
+        length = sum(rows) if self.sizes else rows * world
         full_k, full_n = (k, n * world) if column else (k * world, n)
         density = min(1.0, 64 / max(full_k, full_n, 1))
-        self._x = integers(rows * world, *middle, full_k, seed=seed).requires_grad_()
+        self._x = integers(length, *middle, full_k, seed=seed).requires_grad_()
         self._weight = integers(full_n, full_k, seed=seed + 1, density=density).requires_grad_()
         self._bias = (integers(full_n, seed=seed + 2) + 2).requires_grad_() if bias else None
-        self._grad = integers(rows * world, *middle, full_n, seed=seed + 3)
+        self._grad = integers(length, *middle, full_n, seed=seed + 3)
         self._out = F.linear(self._x, self._weight, self._bias)
         self._out.backward(self._grad)
 
@@ -61,13 +66,15 @@ class Case:
 
     def _shard(self, full, role):
         dim, full = self._dims[role], full.detach()
+        if self.sizes and dim == 0 and role in ("x", "out"):
+            return full.split(self.sizes)[self.group.rank()]
         return full if dim is None else full.tensor_split(self.group.size(), dim)[self.group.rank()].contiguous()
 
     def _leaf(self, full, role):
         return torch.nn.Parameter(self._shard(full, role).to(device(), self.dtype).clone(), role in self.trains)
 
     def forward(self, **options):
-        return LINEAR[self.kind](self.x, self.weight, self.bias, group=self.group, **options)
+        return LINEAR[self.kind](self.x, self.weight, self.bias, group=self.group, sizes=self.sizes, **options)
 
     def check(self, out=None):
         out = self.forward() if out is None else out

@@ -33,6 +33,8 @@ def can_send_directly(call: Call) -> bool:
 def plan_for(call: Call, settings: Settings) -> Plan:
     """The fixed rule: the settings where they are given, and otherwise the device and the shape."""
     schedule = settings.schedule
+    if schedule == "serial":
+        return Plan("pipelined", "serial" if can_send_directly(call) else "collective", 1)
     if call.is_uneven and (schedule == "collective" or call.device.type != "cpu"):
         schedule = "direct"  # a collective would send padding
     elif not can_send_directly(call) or (schedule == "auto" and call.device.type != "cpu"):

@@ -21,6 +21,7 @@ GEMM, TRANSFER, STOCK, SERIAL, CHUNKED, MC2 = "GEMM alone", "transfer alone", "s
 
 LORA_RANK = 16
 
+_OPERATION = {"column": mc2.all_gather_matmul, "row": mc2.matmul_reduce_scatter}
 _UNTUNED = {"tune": None, "chunks": None}
 _SETTINGS: list[tuple[str, dict[str, Any]]] = [
     (SERIAL, {**_UNTUNED, "backend": "reference"}),
@@ -49,14 +50,52 @@ class Cases:
 
         x, w = self._input(kind, shape), self._random(shape.n, shape.k).t()
         whole = self._random(shape.rows, shape.k)
-        if kind == "column":
-            ours, theirs = mc2.all_gather_matmul, lambda: stock.gather_from_sequence_parallel_region(x) @ w
-        else:
-            ours, theirs = mc2.matmul_reduce_scatter, lambda: stock.reduce_scatter_to_sequence_parallel_region(x @ w)
+
+        def theirs() -> Tensor:
+            if kind == "column":
+                return stock.gather_from_sequence_parallel_region(x) @ w
+            return stock.reduce_scatter_to_sequence_parallel_region(x @ w)
+
         return [
             Contender(GEMM, lambda: whole @ w),
             *self._transfers([(GATHER, shape.k) if kind == "column" else (SCATTER, shape.n)], shape.rows),
-            *_against_stock(lambda: ours(x, w, self._group), theirs),
+            *_against_stock(partial(_OPERATION[kind], x, w, self._group), theirs),
+        ]
+
+    def all_reduce(self, shape: Shape) -> list[Contender]:
+        from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
+
+        x, w = self._input("row", shape), self._random(shape.n, shape.k).t()
+        product, scatter, gather = x @ w, *(self._call(op, shape.rows, shape.n) for op in (SCATTER, GATHER))
+        ways: list[Callable[[Tensor], object]] = [partial(reference.all_reduce, scatter)]
+        if pipelined.can_send_directly(scatter):
+            ways.append(lambda whole: direct.WholeGather(gather, direct.reduce_scatter(scatter, whole)).wait())
+        ours = partial(mc2.matmul_all_reduce, x, w, self._group)
+        return [
+            Contender(GEMM, lambda: x @ w),
+            *(Contender(TRANSFER, partial(way, product.zero_())) for way in ways),
+            *(Contender(SERIAL, partial(lambda way: way(x @ w), way)) for way in ways),
+            *_against_stock(ours, lambda: reduce_from_tensor_model_parallel_region(x @ w)),
+        ]
+
+    def uneven(self, kind: str, shape: Shape) -> list[Contender]:
+        """Every other rank has three times the rows of its neighbour. Stock needs them padded to the longest."""
+        unit = max(1, shape.rows // (2 * self._world))
+        sizes = [unit * (1 if rank % 2 else 3) for rank in range(self._world)]
+        padded = {c.name: c for c in self.operation(kind, shape._replace(rows=3 * unit * self._world))}
+        x = self._random(sizes[self._group.rank()] if kind == "column" else sum(sizes), shape.k)
+        ours = partial(_OPERATION[kind], x, self._random(shape.n, shape.k).t(), self._group, sizes=sizes)
+        return [padded[STOCK], padded[MC2]._replace(name=f"{MC2}, padded"), Contender(MC2, ours, fused)]
+
+    def quantized(self, shape: Shape, kind: str) -> list[Contender]:
+        """The forward of a frozen column layer. Stock is the wide layer."""
+        wide, narrow = (self._layer("column", shape).requires_grad_(False) for _ in range(2))
+        x = self._input("column", shape).unsqueeze(1)
+        transfers = Cases(self._group, self._device, torch.bfloat16)._transfers([(GATHER, shape.k)], shape.rows)
+        return [
+            *(transfer._replace(name=f"16-bit {TRANSFER}") for transfer in transfers),
+            Contender(STOCK, partial(wide, x)),
+            Contender(MC2, partial(mc2.quantize(narrow, kind), x), fused),
         ]
 
     def layer(self, kind: str, shape: Shape, frozen: bool) -> list[Contender]:
@@ -127,10 +166,9 @@ class Cases:
 
     def _transfers(self, transfers: list[tuple[str, int]], rows: int) -> list[Contender]:
         """The bare transfers, by the plain collectives and by direct exchange."""
-        shards = (rows // self._world,) * self._world
-        calls = [Call(op, shards, width, width, self._dtype, self._device, self._group) for op, width in transfers]
+        calls = [self._call(op, rows, width) for op, width in transfers]
         whole = self._random(rows, calls[0].k)
-        shard = whole[: shards[0]]
+        shard = whole[: rows // self._world]
 
         def by_collectives() -> None:
             for call in calls:
@@ -142,6 +180,9 @@ class Cases:
 
         ways = (by_collectives, directly) if pipelined.can_send_directly(calls[0]) else (by_collectives,)
         return [Contender(TRANSFER, way) for way in ways]
+
+    def _call(self, op: str, rows: int, width: int) -> Call:
+        return Call(op, (rows // self._world,) * self._world, width, width, self._dtype, self._device, self._group)
 
     def _input(self, kind: str, shape: Shape) -> Tensor:
         return self._random(shape.rows // (self._world if kind == "column" else 1), shape.k)

@@ -15,8 +15,10 @@ def add_ratios(contenders: dict[str, dict[str, Any]]) -> None:
     """Add each contender's speed-up over stock, and its overlap efficiency: (serial - it) / (serial - GEMM)."""
     ms = {name: figures["median_ms"] for name, figures in contenders.items()}
     for name, figures in contenders.items():
-        if name not in (GEMM, TRANSFER) and STOCK in ms:
+        if name in (STOCK, SERIAL, CHUNKED, MC2):
             figures["speedup"] = ms[STOCK] / ms[name]
+        elif name not in (GEMM, TRANSFER):  # a yardstick of this case alone
+            figures["mc2_speedup"] = ms[name] / ms[MC2]
         # With less than this to hide, the ratio is noise.
         if name in (STOCK, CHUNKED, MC2) and GEMM in ms and ms[SERIAL] > 1.1 * ms[GEMM]:
             figures["overlap_efficiency"] = (ms[SERIAL] - ms[name]) / (ms[SERIAL] - ms[GEMM])
@@ -37,7 +39,12 @@ def table(case: dict[str, Any]) -> str:
     ]
     headers = ("", "median ms", "quartiles", "speed-up", "overlap", "peak MB", "saved MB")
     body = tabulate(rows, headers, disable_numparse=True, colalign=("left", *["right"] * 6))
-    return f"{_title(case)}\n{body}"
+    yardsticks = [
+        f'mc2 runs at {figures["mc2_speedup"]:.2f}x the speed of "{name}"'
+        for name, figures in case["contenders"].items()
+        if "mc2_speedup" in figures
+    ]
+    return "\n".join([_title(case), body, *yardsticks])
 
 
 def draw_chart(document: dict[str, Any], path: Path) -> None:

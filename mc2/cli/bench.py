@@ -15,19 +15,19 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import mc2
-from mc2 import devices, gpt
+from mc2 import devices, eight_bit, gpt
 from mc2.arguments import add_setting_flags, settings_from
 from mc2.bench import link, results
 from mc2.bench.cases import GEMM, LORA_RANK, MC2, TRANSFER, Cases, fused
 from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, Shape, parse_shape
 from mc2.bench.timing import Contender, compare
-from mc2.call import GATHER, SCATTER
+from mc2.call import ALL_REDUCE, GATHER, SCATTER
 from mc2.cli import ranks
 from mc2.files import replacing
 from mc2.log import logger
 
 FORMAT_VERSION = 1
-_GROUPS = ("ops", "layers", "step", "lora")
+_GROUPS = ("ops", "layers", "step", "lora", "all-reduce", "uneven", "quantized")
 
 Planned = tuple[str, str, Callable[[], list[Contender]]]
 """A case's name, its shape, and how to build it. Cases are built one at a time, to spare memory."""
@@ -143,9 +143,18 @@ def _linears(args: argparse.Namespace, world: int) -> list[tuple[str, Shape]]:
 
 def _plan(args: argparse.Namespace, cases: Cases, linears: list[tuple[str, Shape]]) -> Iterator[Planned]:
     states = {"trainable": False, "frozen": True}
+    operations = {"column": GATHER, "row": SCATTER}
     if "ops" in args.cases:
         for kind, shape in linears:
-            yield GATHER if kind == "column" else SCATTER, str(shape), partial(cases.operation, kind, shape)
+            yield operations[kind], str(shape), partial(cases.operation, kind, shape)
+    for kind, shape in linears:
+        if "all-reduce" in args.cases and kind == "row":
+            yield ALL_REDUCE, str(shape), partial(cases.all_reduce, shape)
+        if "uneven" in args.cases:
+            yield f"{operations[kind]}, shards of 3:1", str(shape), partial(cases.uneven, kind, shape)
+        if "quantized" in args.cases and kind == "column":
+            for bits in eight_bit.KINDS:
+                yield f"{GATHER}, {bits}", str(shape), partial(cases.quantized, shape, bits)
     if "layers" in args.cases:
         for kind, shape in linears:
             for state, frozen in states.items():

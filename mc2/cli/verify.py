@@ -13,7 +13,7 @@ from torch import Tensor
 import mc2
 from mc2 import collectives, devices, gpt
 from mc2.arguments import add_setting_flags, settings_from
-from mc2.backends.ascend import LEAST_K
+from mc2.backends.ascend_limits import LEAST_K
 from mc2.cli import ranks
 from mc2.log import logger
 

@@ -10,7 +10,7 @@ from mc2.lora import recompute
 from mc2.lora.adapter import Adapter, adapter_of
 from mc2.lora.options import Options, checked_options
 from mc2.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears
-from mc2.quantization import quantized_weight
+from mc2.quantized_layer import QuantizedLayer
 
 
 def inject(
@@ -71,7 +71,7 @@ def merge(model: AnyModel) -> AnyModel:
     adapters = adapters_of(model)
     if not adapters:
         raise ValueError("mc2: the model has no adapters to merge. Call mc2.lora.inject or mc2.lora.load first.")
-    if any(quantized_weight(linear.layer) for linear, _ in adapters):
+    if any(isinstance(linear.layer, QuantizedLayer) for linear, _ in adapters):
         raise ValueError(
             "mc2: adapters cannot be merged into a quantized model, because eight bits would round the update away. "
             "Save them, load them into the wide model, merge there, and quantize the result."

@@ -18,7 +18,7 @@ from mc2.lora.adapter import split_dims, whole_shapes
 from mc2.lora.injection import adapters_of, attach, select
 from mc2.lora.options import Options, checked_options
 from mc2.model_layers import AnyModel, Linear, Model, group_of, shard_of, whole_of
-from mc2.quantization import quantized_weight
+from mc2.quantized_layer import QuantizedLayer
 
 VERSION = 1
 _CONFIG_KEY = "mc2.lora"
@@ -103,8 +103,8 @@ def _whole_tensors(linear: Linear) -> dict[str, Tensor]:
 
 def _base_sample(linear: Linear) -> Tensor:
     """The start of the weight's first row or column, whichever is never split."""
-    quantized = quantized_weight(linear.layer)
-    weight = quantized.to(torch.float32) if quantized else linear.layer.weight
+    layer = linear.layer
+    weight = layer.quantized_weight.to(torch.float32) if isinstance(layer, QuantizedLayer) else layer.weight
     return (weight[0] if linear.is_column else weight[:, 0])[:_SAMPLE_SIZE].float().cpu()
 
 

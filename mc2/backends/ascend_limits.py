@@ -1,0 +1,133 @@
+"""The limits that the vendor documents for torch_npu's fused operators (docs/ascend.md)."""
+
+import functools
+import os
+import re
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from mc2 import collectives
+from mc2.call import ALL_REDUCE, GATHER, Call, dtype_name
+
+LEAST_K, _MOST_K = 256, 65534
+# An estimate of what the operators gain over sending the uneven shards directly.
+_MOST_PADDED = 1.25
+_AIV_BUFFER_MIB = 200  # also HCCL's default
+_DTYPES = (torch.float16, torch.bfloat16)
+_UNLIMITED = float("inf")
+
+
+class Family(NamedTuple):
+    name: str
+    group_sizes: tuple[int, ...]
+    one_communicator: bool = False
+    gather_bytes: float = _UNLIMITED  # of the gathered input
+    scatter_bytes: float = _UNLIMITED  # of the product before it is scattered
+
+
+# The vendor gives both volumes as approximate, so each is read in decimal units, the lower reading.
+_A2 = Family("Atlas A2", (2, 4, 8), one_communicator=True)
+_A3 = Family("Atlas A3", (2, 4, 8, 16, 32), scatter_bytes=16 * 256e6)
+_950 = Family("Ascend 950", (2, 4, 8, 16, 32), gather_bytes=63 * 256e6, scatter_bytes=16 * 256e6)
+_FAMILY_OF_SOC = {**dict.fromkeys(range(220, 226), _A2), **dict.fromkeys(range(250, 257), _A3), 260: _950}
+
+
+class Terms(NamedTuple):
+    """What a group's ranks agreed at its first call within the limits. It holds until the group is destroyed."""
+
+    may_fuse: bool
+    int8_refusal: str | None
+
+
+_terms: weakref.WeakKeyDictionary[ProcessGroup, Terms] = weakref.WeakKeyDictionary()
+
+
+def refusal(call: Call) -> str | None:
+    soc = vendor().npu.get_soc_version()
+    family, world = _FAMILY_OF_SOC.get(soc), len(call.shards)
+    if family is None:
+        return f"SoC version {soc} has no fused operators"
+    if call.dtype not in _DTYPES:
+        return f"the operators take float16 or bfloat16, not {dtype_name(call.dtype)}"
+    if world not in family.group_sizes:
+        return f"the operators take a group size in {family.group_sizes} on {family.name}, not {world}"
+    longest = max(call.shards)
+    if 0 in (longest, call.k, call.n):
+        return "the operators take no empty input"
+    if call.op == ALL_REDUCE:
+        if not (family is _A2 and call.is_prefill):
+            return "the all-reduce operator is documented only for the prefill of inference on Atlas A2"
+    elif not LEAST_K <= call.k <= _MOST_K:
+        return f"the operators take 256 <= k < 65535, not k = {call.k}"
+    if longest * world > _MOST_PADDED * sum(call.shards):
+        return "padding the shards to the longest would add over a quarter"
+    limit = family.gather_bytes if call.op == GATHER else family.scatter_bytes
+    if longest * world * call.row_bytes > limit:
+        return f"the operator moves at most {limit / 1e9:.1f} GB on {family.name}"
+    if call.quantized:
+        if call.quantized != torch.int8:
+            return "the FP8 operators document no scale for each token and channel"
+        if family is _950 or world > 8:
+            return "the operators take int8 only on Atlas A2 and A3, with up to 8 ranks"
+    if call.has_meanwhile:
+        # This also keeps an operator from sharing its communicator with the gather that is in flight.
+        return "the weight gradient's matmul hides this transfer"
+    may_fuse, int8_refusal = _terms.get(call.group) or _agree(call, family)
+    if not may_fuse:
+        return f"{family.name} fuses on one communicator only, and another group has it"
+    if call.op == ALL_REDUCE and int8_refusal is None:
+        return "the group runs the int8 operators, whose mode the all-reduce operator lacks"
+    return int8_refusal if call.quantized else None
+
+
+def uses_aiv(group: ProcessGroup) -> bool:
+    """int8 needs the ``aiv`` mode. Nothing says that two modes may share a communicator, so a group keeps to one."""
+    return _terms[group].int8_refusal is None
+
+
+def _agree(call: Call, family: Family) -> Terms:
+    """The ranks vote, because they may differ: one can already belong to a group that the others have never seen."""
+    live = dist.distributed_c10d._world.pg_map
+    taken = family.one_communicator and any(terms.may_fuse and group in live for group, terms in _terms.items())
+    obstacle = _aiv_obstacle(call.group) if call.quantized else "the group began in the operators' 16-bit mode"
+    anyone_taken, obstacles = zip(*collectives.share((taken, obstacle), call.group, call.device), strict=True)
+    _terms[call.group] = Terms(not any(anyone_taken), next(filter(None, obstacles), None))
+    return _terms[call.group]
+
+
+def _aiv_obstacle(group: ProcessGroup) -> str | None:
+    torch_npu = vendor()
+    if "x1_scale" not in str(torch_npu.npu_all_gather_base_mm.default._schema):
+        return "this torch_npu's operators take no int8; it came with release 7.2.0"
+    cann = torch_npu.npu.utils.get_cann_version()
+    if [int(number) for number in re.findall(r"\d+", cann)[:2]] < [8, 3]:
+        return f"the int8 operators need CANN 8.3 or later, not {cann or 'one before 8.1'}"
+    config = getattr(getattr(hccl_backend(group), "options", None), "hccl_config", {})
+    if int(config.get("hccl_buffer_size") or os.environ.get("HCCL_BUFFSIZE") or _AIV_BUFFER_MIB) < _AIV_BUFFER_MIB:
+        return f"the int8 operators need HCCL_BUFFSIZE, or the group's hccl_buffer_size, at {_AIV_BUFFER_MIB} or more"
+    return None
+
+
+def vendor() -> Any:
+    try:
+        import torch_npu
+    except ImportError as error:
+        raise RuntimeError(
+            f"mc2: the ascend backend needs torch_npu, which did not import ({error}). "
+            "Install it beside CANN, or use backend='auto' (--mc2-backend auto)."
+        ) from error
+    return torch_npu
+
+
+def hccl_backend(group: ProcessGroup) -> Any:
+    return group._get_backend(_npu_device())
+
+
+@functools.cache
+def _npu_device() -> torch.device:
+    # "npu" is torch_npu's name for this device type. The generic name needs no registration.
+    return torch.device(torch._C._get_privateuse1_backend_name())

@@ -1,0 +1,206 @@
+"""The norm + column layer, and the GPT layer spec that uses it."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import mc2
+from tests import models
+from tests.models import Trainer, assert_agree
+from tests.pool import device, on_ranks
+from tests.unsharded import Case, paths, saved_tensors
+
+pytestmark = pytest.mark.megatron
+norms = pytest.mark.parametrize("normalization", ["LayerNorm", "RMSNorm"])
+RENAMED = {
+    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+}
+
+
+def norm_layer(case, **config):
+    from mc2.spec import LayerNormColumnParallelLinear
+
+    (n, k), settings = case.weight.shape, models.config(case.dtype, **config)
+    # The arguments with which Megatron's attention builds TransformerEngine's layer.
+    layer = LayerNormColumnParallelLinear(
+        k,
+        n * case.group.size(),
+        config=settings,
+        init_method=settings.init_method,
+        gather_output=False,
+        bias=True,
+        skip_bias_add=False,
+        is_expert=False,
+        tp_comm_buffer_name="qkv",
+    )
+    layer.weight, layer.bias = case.weight, case.bias
+    return layer.to(device())
+
+
+def both_specs(family, **options):
+    """Megatron's local model and ours, with the same parameters."""
+    from mc2.spec import get_gpt_layer_spec
+
+    local = models.build(family, **options)
+    with torch.no_grad():
+        for name, parameter in local.named_parameters():
+            if "layernorm.weight" in name:
+                parameter.add_(torch.linspace(-0.3, 0.3, len(parameter)).to(parameter))
+    spec = get_gpt_layer_spec(local.config.num_moe_experts, normalization=local.config.normalization)
+    ours = models.build(family, seed=1, spec=spec, **options)
+    ours.load_state_dict(renamed(local.state_dict(), family))
+    return local, ours
+
+
+def renamed(tensors, family):
+    for old, new in list(RENAMED.items())[: 1 if family == "moe" else 2]:
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+@on_ranks(1, 2, 4)
+@norms
+@pytest.mark.parametrize("zero_centred", [False, True])
+@pytest.mark.parametrize(("trains", "recompute"), [("xwb", True), ("xwb", False), ("xb", True)])
+def test_the_layer_matches_the_unsharded_norm_and_linear(normalization, zero_centred, trains, recompute):
+    case = Case("column", trains=trains if dist.get_world_size() > 1 else "xwb", group=models.start())
+    layer = norm_layer(case, normalization=normalization, layernorm_zero_centered_gamma=zero_centred)
+    assert layer.layer_norm_weight.eq(0 if zero_centred else 1).all()
+    names = ["layer_norm_weight", "layer_norm_bias"][: 2 if normalization == "LayerNorm" else 1]
+    assert [name for name, _ in layer.named_parameters()] == ["weight", "bias", *names]
+    whole = {name: torch.linspace(-1, 2, 8).double().roll(i).requires_grad_() for i, name in enumerate(names)}
+    layer.load_state_dict(whole, strict=False)
+
+    x, weight, bias = (tensor.detach().requires_grad_() for tensor in (case._x, case._weight, case._bias))
+    centred = x - x.mean(-1, keepdim=True) if normalization == "LayerNorm" else x
+    unit = centred / (centred.square().mean(-1, keepdim=True) + layer.config.layernorm_epsilon).sqrt()
+    normalized = unit * (whole["layer_norm_weight"] + zero_centred) + whole.get("layer_norm_bias", 0)
+    expected = F.linear(normalized, weight, bias)
+    expected.backward(case._grad)
+
+    mc2.enable(all_gather_recomputation=recompute)
+    out, _ = layer(case.x)
+    out.backward(case.grad)
+    found = {"out": out, "x": case.x.grad, "b": case.bias.grad, "w": case.weight.grad}
+    right = {"out": expected, "x": x.grad, "b": bias.grad, "w": weight.grad}
+    right = {role: case._shard(tensor, role) for role, tensor in right.items() if role in ("out", *case.trains)}
+    for name in names:
+        found[name], right[name] = getattr(layer, name).grad, whole[name].grad
+        if getattr(layer, name).sequence_parallel:
+            dist.all_reduce(found[name])
+    assert_agree({name: tensor.detach() for name, tensor in found.items() if tensor is not None}, right)
+    assert paths() == {"pipelined" if dist.get_world_size() > 1 else "megatron"}
+
+
+@on_ranks(2)
+@norms
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("trains", ["xwb", "xb"])
+def test_the_input_is_the_only_activation_kept(normalization, dtype, trains):
+    case = Case("column", k=16, dtype=dtype, trains=trains, group=models.start())
+    layer = norm_layer(case, normalization=normalization)
+    mc2.enable()
+    with saved_tensors() as saved:
+        out, _ = layer(case.x)
+    large = {tensor.data_ptr() for tensor in saved if tensor.numel() >= case.x.numel()}
+    assert large == {case.x.data_ptr()}
+    assert not any(torch.is_tensor(value) for value in vars(out.grad_fn).values())
+
+
+@on_ranks(2)
+def test_under_autocast_backward_makes_the_activation_that_forward_had():
+    case = Case("column", group=models.start())
+    layer, found = norm_layer(case), []
+    for recompute in (True, False):
+        mc2.enable(all_gather_recomputation=recompute)
+        with torch.autocast(device().type, torch.bfloat16):
+            out, _ = layer(case.x)
+        found.append(torch.autograd.grad(out, [case.x, *layer.parameters()], case.grad.bfloat16()))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gpt", {}),
+        ("llama", {}),
+        ("moe", {}),
+        ("gpt", {"layernorm_zero_centered_gamma": True}),
+        ("gpt", {"sequence_parallel": False}),
+        ("llama", {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}),
+    ],
+)
+def test_the_spec_trains_as_megatrons_local_spec(family, options):
+    models.start()
+    local, ours = both_specs(family, **options)
+    expected = renamed(Trainer(local).run(), family)
+    mc2.enable()
+    assert_agree(Trainer(ours).run(), expected)
+    assert mc2.report().fused_calls
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("family", ["gpt", "llama"])
+def test_each_layer_saves_two_shards_less_than_the_local_spec(family):
+    models.start()
+    mc2.enable()
+
+    def saved_bytes(model):
+        with saved_tensors() as saved:
+            models.token_losses(model, models.tokens())
+        return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}.values())
+
+    local, ours = map(saved_bytes, both_specs(family))
+    shard = models.LENGTH // 2 * models.BATCH * models.HIDDEN * 4
+    assert local - ours == 2 * 2 * shard
+
+
+@on_ranks(4)
+@pytest.mark.parametrize(("writer", "saved_at", "loaded_at"), [(0, 2, 4), (1, 4, 2)])
+def test_a_checkpoint_moves_between_the_specs_and_across_sizes(writer, saved_at, loaded_at, tmp_path):
+    def layout(model):
+        entries = model.sharded_state_dict(metadata=models.metadata()).values()
+        return {entry.key: getattr(entry, "global_shape", None) for entry in entries}
+
+    models.start(saved_at)
+    expected = {}
+    for family in ("gpt", "llama", "moe"):
+        pair = both_specs(family)
+        assert layout(pair[0]) == layout(pair[1])
+        models.save_checkpoint(pair[writer], tmp_path / family)
+        expected[family] = models.token_losses(pair[writer], models.tokens())
+
+    models.start(loaded_at)
+    for family, losses in expected.items():
+        reader = both_specs(family)[1 - writer]
+        for parameter in reader.parameters():
+            torch.nn.init.zeros_(parameter)
+        models.load_checkpoint(reader, tmp_path / family)
+        torch.testing.assert_close(models.token_losses(reader, models.tokens()), losses)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("family", ["gpt", "llama"])
+def test_lora_on_the_spec_is_lora_on_the_local_spec(family, tmp_path):
+    models.start()
+    mc2.enable()
+    local, ours = both_specs(family)
+    first = Trainer(mc2.lora.inject(local, rank=3))
+    first.run(range(2))
+    mc2.lora.save(local, tmp_path)
+    mc2.lora.load(ours, tmp_path)
+    assert_agree(Trainer(ours).step(2), first.step(2))
+
+
+@on_ranks(2)
+def test_megatrons_spec_option_finds_it():
+    from megatron.core.transformer.spec_utils import import_module
+
+    models.start()
+    model = models.build("llama", spec=import_module(("mc2.spec", "gpt_layer_spec")))
+    layer = model.decoder.layers[0]
+    assert layer.self_attention.linear_qkv.layer_norm_bias is layer.mlp.linear_fc1.layer_norm_bias is None
+    assert models.token_losses(model, models.tokens()).isfinite().all()
