@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import os
 
 import torch
 import torch.distributed as dist
@@ -244,7 +245,7 @@ def metadata():
 def save_checkpoint(model, folder):
     from megatron.core import dist_checkpointing
 
-    folder.mkdir(exist_ok=True)
+    os.makedirs(folder, exist_ok=True)
     dist_checkpointing.save(model.sharded_state_dict(metadata=metadata()), str(folder))
 
 

@@ -146,8 +146,6 @@ print("resumed")
 def test_the_flags_start_from_a_base_checkpoint_and_resume(tmp_path):
     (tmp_path / "job.py").write_text("if __name__ == '__main__':" + textwrap.indent(JOB, "    "))
     folders = [tmp_path / "base", tmp_path / "tuned"]
-    for folder in folders:
-        folder.mkdir()
     flags = ["--use-mc2", "--mc2-lora-rank", "2", "--mc2-lora-targets", "linear_fc1, linear_fc2"]
     result = run_as_ranks(2, [*MC2, "run", tmp_path / "job.py", *folders, *flags], path=[ROOT])[0]
     assert "resumed" in succeeded(result).stdout

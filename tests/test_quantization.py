@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.checkpoint import CheckpointException
 
 import mc2
 from mc2.model_layers import parallel_linears
@@ -281,5 +282,5 @@ def test_a_sharded_checkpoint_moves_across_sizes(tmp_path):
         (frozen(), "gpt-int8"),
         (mc2.quantize(frozen(), "fp8"), "gpt-int8"),
     ):
-        with pytest.raises(Exception, match=r"linear_\w+\.weight"):
+        with pytest.raises((CheckpointException, KeyError), match=r"linear_\w+\.weight"):
             models.load_checkpoint(model, tmp_path / folder)
