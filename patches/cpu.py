@@ -28,6 +28,7 @@ def apply() -> None:
     dist.all_to_all_single = _with_listed_splits(dist.all_to_all_single)
     for name, hook in {
         "megatron.core.transformer.moe.moe_utils": _patch_moe,
+        "megatron.core.models.common.embeddings.rotary_pos_embedding": _patch_rope,
         "megatron.training.initialize": _patch_initialize,
     }.items():
         wrapt.register_post_import_hook(hook, name)
@@ -62,6 +63,7 @@ def _patch_cuda_module() -> None:
         synchronize=lambda device=None: None,
         get_device_properties=lambda *args: _PROPERTIES,
         memory_stats=lambda *args, **kwargs: _NoMemory(),
+        is_current_stream_capturing=lambda: False,
         Stream=_Inert,
         Event=type("Event", (_Inert,), {}),
         current_stream=lambda device=None: _Inert(),
@@ -135,6 +137,12 @@ def _with_listed_splits(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
 
 def _patch_moe(module: ModuleType) -> None:
     vars(module).setdefault("te_general_gemm", None)
+
+
+def _patch_rope(module: ModuleType) -> None:
+    # It calls torch.device("cuda", current_device()). That class cannot be replaced for all of torch.
+    torch_on_cpu = vars(module)["torch"] = ModuleType("torch")
+    vars(torch_on_cpu).update(device=lambda *args: torch.device("cpu"), __getattr__=functools.partial(getattr, torch))
 
 
 def _patch_initialize(module: ModuleType) -> None:

@@ -21,6 +21,7 @@ def apply() -> None:
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     _name_tensor_types_as_cudas()
     wrapt.register_post_import_hook(_patch_rng, "megatron.core.tensor_parallel.random")
+    wrapt.register_post_import_hook(_skip_empty_fp8_cast, "megatron.core.optimizer.distrib_optimizer")
     wrapt.register_post_import_hook(_skip_kernel_build, "megatron.legacy.fused_kernels")
 
 
@@ -38,6 +39,14 @@ def _name_tensor_types_as_cudas() -> None:
 def _patch_rng(module: ModuleType) -> None:
     # Megatron's own indexes torch.cuda.default_generators, which torch_npu leaves empty before its release 26.1.
     vars(module)["_set_cuda_rng_state"] = lambda new_state, *args, **kwargs: torch.cuda.set_rng_state(new_state)
+
+
+def _skip_empty_fp8_cast(module: ModuleType) -> None:
+    # Megatron 0.12's distributed optimizer asks TransformerEngine to cast its FP8 parameters even if it has none.
+    if cast := vars(module).get("quantize_param_shard"):
+        vars(module)["quantize_param_shard"] = lambda params, *args, **kwargs: (
+            cast(params, *args, **kwargs) if params else None
+        )
 
 
 def _skip_kernel_build(module: ModuleType) -> None:

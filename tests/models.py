@@ -3,10 +3,12 @@
 import gc
 import inspect
 import os
+from functools import partial
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.checkpoint import filesystem
 
 from tests.pool import device
 
@@ -52,6 +54,8 @@ def start(tp=None, pp=1, ep=1):
         for group in [group for group in groups if group is not dist.group.WORLD]:
             dist.destroy_process_group(group)
         gc.collect()
+        for name in ("_EMBEDDING_GLOBAL_RANKS", "_POSITION_EMBEDDING_GLOBAL_RANKS"):  # 0.12 leaves these behind
+            setattr(parallel_state, name, None)
         parallel_state.initialize_model_parallel(
             layout[0], pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=1 if ep > 1 else None
         )
@@ -134,7 +138,9 @@ def _bert(settings):
 
 def _t5(settings):
     from megatron.core.models.T5 import T5Model, t5_spec
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
+    vars(t5_spec).setdefault("TENorm", WrappedTorchNorm)  # 0.12 names it even without TransformerEngine
     encoder, decoder = t5_spec.get_t5_encoder_with_local_block_spec(1), t5_spec.get_t5_decoder_with_local_block_spec(1)
     return T5Model(settings, settings, encoder, decoder, VOCABULARY, LENGTH)
 
@@ -243,8 +249,14 @@ def metadata():
 
 
 def save_checkpoint(model, folder):
-    from megatron.core import dist_checkpointing
+    from megatron.core import __version__, dist_checkpointing
 
+    if __version__.startswith("0.12") and hasattr(filesystem, "SerializationFormat"):  # its writer predates this torch
+        from megatron.core.dist_checkpointing.strategies import filesystem_async as writer
+
+        writer._write_item = partial(
+            filesystem._write_item, serialization_format=filesystem.SerializationFormat.TORCH_SAVE
+        )
     os.makedirs(folder, exist_ok=True)
     dist_checkpointing.save(model.sharded_state_dict(metadata=metadata()), str(folder))
 
