@@ -1,6 +1,6 @@
 """What Megatron needs on any device that is not CUDA's, once ``torch.cuda`` answers for that device.
 
-MindSpeed's adaptor makes the same changes on an NPU. Nothing here imports Megatron.
+Where MindSpeed's adaptor is loaded, this is left to it. Nothing here imports Megatron.
 """
 
 import os
@@ -22,6 +22,7 @@ def apply() -> None:
     _name_tensor_types_as_cudas()
     wrapt.register_post_import_hook(_patch_rng, "megatron.core.tensor_parallel.random")
     wrapt.register_post_import_hook(_skip_empty_fp8_cast, "megatron.core.optimizer.distrib_optimizer")
+    wrapt.register_post_import_hook(_skip_fp8_repair, "megatron.training.checkpointing")
     wrapt.register_post_import_hook(_skip_kernel_build, "megatron.legacy.fused_kernels")
 
 
@@ -47,6 +48,11 @@ def _skip_empty_fp8_cast(module: ModuleType) -> None:
         vars(module)["quantize_param_shard"] = lambda params, *args, **kwargs: (
             cast(params, *args, **kwargs) if params else None
         )
+
+
+def _skip_fp8_repair(module: ModuleType) -> None:
+    # In Megatron-LM 0.12 this imports TransformerEngine before every load of a checkpoint.
+    vars(module)["fix_fp8_params_lose_precision_when_loading_dist_ckpt"] = lambda state_dict: None
 
 
 def _skip_kernel_build(module: ModuleType) -> None:

@@ -16,17 +16,28 @@ from mc2 import gpt
 from mc2.patches.device import adapt_megatron_to
 from tests import npu_double
 
-CALLS, SAMPLES = 500, 41
+CALLS, SAMPLES = 200, 201
 
 
-def microseconds(call):
-    samples = []
-    for _ in range(SAMPLES):
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        samples.append((time.perf_counter() - start) / CALLS * 1e6)
-    return statistics.median(samples)
+class Bare(torch.autograd.Function):
+    """The least that any fused linear must do around its operator."""
+
+    @staticmethod
+    def forward(ctx, x, weight, operator):
+        ctx.save_for_backward(x, weight)
+        return operator(x.flatten(0, -2), weight.t())[0].view(-1, x.shape[1], weight.shape[0])
+
+
+def print_microseconds(calls):
+    samples = {name: [] for name in calls}
+    for _ in range(SAMPLES):  # in turn, so that a drift in the machine's speed falls on all alike
+        for name, call in calls.items():
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
+    for name, times in samples.items():
+        print("{0:32}{2:6.1f} us (quartiles {1:.1f}-{3:.1f})".format(name, *statistics.quantiles(times)))
 
 
 def main():
@@ -47,18 +58,19 @@ def main():
         double.npu_mm_reduce_scatter_base = lambda *args, **kwargs: scattered
         double.communicator = lambda group: communicator
         mc2.enable(backend="ascend")
-        for name, call in {
+        calls = {
             "all_gather_matmul": partial(mc2.all_gather_matmul, x.detach(), w, group),
             "matmul_reduce_scatter": partial(mc2.matmul_reduce_scatter, x.detach(), w, group),
+            "a bare autograd Function": partial(Bare.apply, x, column.weight, double.npu_all_gather_base_mm),
             "column_parallel_linear": partial(mc2.column_parallel_linear, x, column.weight, group=group),
             "row_parallel_linear": partial(mc2.row_parallel_linear, x, row.weight, group=group),
             "Megatron's column layer, whole": partial(column, x),
             "Megatron's row layer, whole": partial(row, x),
-        }.items():
-            call()
-            if dist.get_rank() == 0:
-                print(f"{name:32}{microseconds(call):6.1f} us")
-            dist.barrier()
+        }
+        calls["all_gather_matmul"]()  # the group's first call is a vote
+        if dist.get_rank() == 0:
+            print_microseconds(calls)
+        dist.barrier()
         mc2.disable()
     dist.destroy_process_group()
 

@@ -3,7 +3,7 @@
     gather    link     |   0   |  1 | 2|                scatter   compute  |0 |  1 |   2   |  own rows  | sum
               compute  | own rows |   0   |  1 | 2|               link        |0 |  1 |   2   |
 
-The piece that cannot overlap, a gather's last and a scatter's first, is the smallest.
+The piece that cannot overlap, a gather's last and a scatter's first, is the smallest, if the shards are even.
 The ``serial`` schedule moves the same bytes around one whole matmul, for calls too small to cut.
 """
 
@@ -37,6 +37,8 @@ class _Transfer:
     def cut(self, block: Tensor) -> Sequence[Tensor]:
         if self._chunks == 1:
             return (block,)
+        if self._call.is_uneven:
+            return block.split_with_sizes(_level(block.shape[0], self._chunks, max(self._call.shards)))
         return block.split_with_sizes(_taper(block.shape[0], self._chunks, len(self._call.shards), self._call.op))
 
 
@@ -159,6 +161,12 @@ def _taper(length: int, count: int, world: int, op: str) -> list[int]:
     """Lengths that shrink by (W - 1) / W, with which no piece waits when link and matmul take equally long."""
     lengths = lengths_in_proportion(length, (((world - 1) / world) ** i for i in range(count)))
     return lengths if op == GATHER else lengths[::-1]
+
+
+def _level(length: int, count: int, longest: int) -> list[int]:
+    """Equal lengths for all shards, since a rank with few rows of its own has nothing to hide a large piece behind."""
+    piece = -(-longest // count)
+    return [max(0, min(piece, length - i * piece)) for i in range(count)]
 
 
 def _add_up(terms: list[Tensor], out: Tensor) -> None:

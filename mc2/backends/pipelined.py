@@ -53,8 +53,8 @@ def _chunks(call: Call, schedule: str) -> int:
         most = min(rows // _CPU_PIECE_ROWS, rows * call.row_bytes // _CPU_PIECE_BYTES)
     else:
         most = rows // _ACCELERATOR_PIECE_ROWS
-    # An all-reduce moves twice the bytes, so its first piece must be smaller.
-    return max(1, min(most, _MOST_CHUNKS * (2 if call.op == ALL_REDUCE else 1)))
+    # An all-reduce moves twice the bytes, and a short shard hides less, so both need a smaller exposed piece.
+    return max(1, min(most, _MOST_CHUNKS * (2 if call.op == ALL_REDUCE or call.is_uneven else 1)))
 
 
 def start_all_gather(call: Call, plan: Plan, x: Tensor) -> direct.WholeGather | chunked.Gather:
