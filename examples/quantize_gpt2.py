@@ -14,7 +14,9 @@ import mc2
 
 
 def main() -> None:
-    args = gpt2.argument_parser(__doc__).parse_args()
+    parser = gpt2.argument_parser(__doc__)
+    parser.set_defaults(held_out=64)  # on fewer tokens, chance moves the result by as much as quantizing does
+    args = parser.parse_args()
     gpt2.start_ranks()
     _, held_out = gpt2.read_sequences(args)
     source = GPT2LMHeadModel.from_pretrained(args.model)

@@ -6,6 +6,7 @@ and the settings alone: never from strides, a local clock or a caught exception.
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from mc2 import checking, eight_bit, ranges, reporting, tuning
@@ -49,7 +50,7 @@ def run(
         with ranges.observer(call, plan):
             result = _execute(call, plan, x, w, meanwhile)
     if checked:
-        checking.compare_with_reference(call, plan, *_as_floats(x, w), *result)
+        checking.compare_with_reference(call, plan, *_as_floats(call, x, w), *result)
     return result
 
 
@@ -65,11 +66,13 @@ def _execute(
     call: Call, plan: Plan, x: Tensor, w: Tensor | Quantized, meanwhile: Meanwhile
 ) -> tuple[Tensor, Tensor | None]:
     if isinstance(w, Quantized):
-        rows = eight_bit.quantize_rows(x, w.values.dtype)
         if plan == ASCEND:
-            return ascend.multiply_int8(call, rows, w), None
+            return ascend.multiply_int8(call, eight_bit.quantize_rows(x, torch.int8), w), None
         # The portable path moves eight bits where it gathers, and multiplies the dequantized values.
-        x, w = eight_bit.pack(rows) if call.op == GATHER else rows.to(call.dtype), w.to(call.dtype)
+        if call.op == GATHER:
+            x, w = eight_bit.pack(eight_bit.quantize_rows(x, w.values.dtype)), w.to(call.dtype)
+        else:
+            x, w = _as_floats(call, x, w)
     backend = BACKENDS[plan.backend]
     if call.op == GATHER:
         return backend.all_gather_matmul(call, plan, x, w)
@@ -78,7 +81,10 @@ def _execute(
     return backend.matmul_all_reduce(call, plan, x, w), None
 
 
-def _as_floats(x: Tensor, w: Tensor | Quantized) -> tuple[Tensor, Tensor]:
-    if isinstance(w, Quantized):
-        return eight_bit.quantize_rows(x, w.values.dtype).to(x.dtype), w.to(x.dtype)
-    return x, w
+def _as_floats(call: Call, x: Tensor, w: Tensor | Quantized) -> tuple[Tensor, Tensor]:
+    """The values that the call multiplies. A scatter's input is rounded only to match the vendor's int8 operator."""
+    if not isinstance(w, Quantized):
+        return x, w
+    if call.op == GATHER or call.quantized == torch.int8:
+        x = eight_bit.quantize_rows(x, w.values.dtype).to(x.dtype)
+    return x, w.to(x.dtype)

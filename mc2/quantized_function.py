@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from mc2 import eight_bit, ops, reporting
+from mc2 import ops, reporting
 from mc2.backends.pieces import multiply
 from mc2.call import REFERENCE
 from mc2.eight_bit import Quantized
@@ -27,7 +27,7 @@ def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None, role: Ro
 
 
 class _QuantizedLinear(torch.autograd.Function):
-    """Forward quantizes each token. Backward passes straight through that, and uses the dequantized weight."""
+    """Backward passes straight through any rounding of the input, and uses the dequantized weight."""
 
     @staticmethod
     def forward(
@@ -43,8 +43,7 @@ class _QuantizedLinear(torch.autograd.Function):
             reporting.record_unfused(
                 x, values, route.group.size(), "the layer is quantized and moves nothing", REFERENCE
             )
-            rounded = eight_bit.quantize_rows(ops.as_matrix(x), values.dtype).to(x.dtype)
-            out = ops.shaped_like(x, multiply(rounded, w.to(x.dtype)), len(x))
+            out = ops.shaped_like(x, multiply(ops.as_matrix(x), w.to(x.dtype)), len(x))
         return out if bias is None else out.add_(bias)
 
     @staticmethod

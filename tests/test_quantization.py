@@ -43,7 +43,9 @@ class QuantizedCase(Case):
         self.layer = mc2.quantize(layer_of(self, config), bits)
         # A row layer's token is spread over the ranks, and each part has its own scale.
         parts = x.chunk(1 if kind == "column" else self.group.size(), -1)
-        x, weight = torch.cat([rounded(part, bits) for part in parts], -1), rounded(weight, bits)
+        if self.layer.sequence_parallel and (kind, bits) != ("row", "fp8"):
+            x = torch.cat([rounded(part, bits) for part in parts], -1)
+        weight = rounded(weight, bits)
         self._out, self._x_grad = F.linear(x, weight, self._bias), self._grad @ weight
         self.expected, self.x_grad = self._shard(self._out, "out"), self._shard(self._x_grad, "x")
 
