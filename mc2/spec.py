@@ -16,6 +16,15 @@ from mc2.patches import torch_norm
 
 __all__ = ["LayerNormColumnParallelLinear", "get_gpt_layer_spec", "gpt_layer_spec"]
 
+_CHOOSE_ANOTHER_SPEC = (
+    "num_moe_experts",
+    "qk_layernorm",
+    "qk_l2_norm",
+    "multi_latent_attention",
+    "experimental_attention_variant",
+    "heterogeneous_block_specs",
+)
+
 
 class LayerNormColumnParallelLinear(ColumnParallelLinear):
     """Stands where ``TELayerNormColumnParallelLinear`` stands, with its parameter names.
@@ -55,5 +64,18 @@ def get_gpt_layer_spec(
     return spec
 
 
+class _FixedQKV(LayerNormColumnParallelLinear):
+    """``--spec`` overrides the flags that choose a spec, so without this check another model would train, silently."""
+
+    def __init__(self, *sizes: int, config: Any, **options: Any) -> None:
+        if ignored := [option for option in _CHOOSE_ANOTHER_SPEC if getattr(config, option, None)]:
+            raise ValueError(
+                f"mc2: gpt_layer_spec is a plain dense layer, and would ignore {', '.join(ignored)}. "
+                "Drop --spec, or name a spec of your own, such as one made by mc2.spec.get_gpt_layer_spec."
+            )
+        super().__init__(*sizes, config=config, **options)
+
+
 torch_norm.apply()  # for the model's final norm, which no layer spec can choose
 gpt_layer_spec = get_gpt_layer_spec()
+gpt_layer_spec.submodules.self_attention.submodules.linear_qkv = _FixedQKV

@@ -196,7 +196,7 @@ def test_lora_on_the_spec_is_lora_on_the_local_spec(family, tmp_path):
 
 
 @on_ranks(2)
-def test_megatrons_spec_option_finds_it():
+def test_megatrons_spec_option_finds_it_and_no_flag_is_silently_ignored():
     from megatron.core.transformer.spec_utils import import_module
 
     models.start()
@@ -204,3 +204,6 @@ def test_megatrons_spec_option_finds_it():
     layer = model.decoder.layers[0]
     assert layer.self_attention.linear_qkv.layer_norm_bias is layer.mlp.linear_fc1.layer_norm_bias is None
     assert models.token_losses(model, models.tokens()).isfinite().all()
+    for family, options in (("moe", {}), ("gpt", {"qk_layernorm": True})):
+        with pytest.raises(ValueError, match=r"would ignore (num_moe_experts|qk_layernorm)\."):
+            models.build(family, spec=import_module(("mc2.spec", "gpt_layer_spec")), **options)
