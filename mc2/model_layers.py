@@ -97,5 +97,6 @@ def checkpoint_entry(
         *split,
         replica_id=(stage, group.rank() if dim is None else 0, replica),
         prepend_axis_num=len(offsets),
+        allow_shape_mismatch=dim == 0 and "output_layer." in key,  # the vocabulary's padding follows the TP size
     )
     return apply_swiglu_sharded_factory(entry, offsets) if is_gated and dim == 0 else entry

@@ -66,6 +66,11 @@ class QuantizedLayer(torch.nn.Module):
 
         return super()._apply(keeping_dtype, recurse)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Under strict=False, a wide layer would take the raw values for its weight. A wrong shape always raises.
+        destination[prefix + "weight"] = destination[prefix + "weight"].unsqueeze(-1)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         stored = state_dict.get(prefix + "weight")
         if stored is not None and stored.dtype != self.weight.dtype:
@@ -74,6 +79,8 @@ class QuantizedLayer(torch.nn.Module):
                 f"mc2: {prefix}weight is {stored.dtype} in the checkpoint and {self.weight.dtype} in the model. "
                 "Load a wide checkpoint before mc2.quantize, and a quantized one after quantizing to the same kind."
             )
+        if stored is not None:
+            state_dict[prefix + "weight"] = stored.flatten(1)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:

@@ -254,8 +254,8 @@ def test_the_state_dict_saves_and_loads_and_a_mismatch_is_an_error(bits, tmp_pat
     for wrong in (frozen().state_dict(), other_kind.state_dict()):
         with pytest.raises(ValueError, match="Load a wide checkpoint before"):
             model.load_state_dict(wrong)
-    with pytest.raises(RuntimeError, match="weight_scale"):
-        frozen().load_state_dict(state)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        frozen().load_state_dict(state, strict=False)
 
 
 @on_ranks(4)
@@ -286,3 +286,16 @@ def test_a_sharded_checkpoint_moves_across_sizes(tmp_path):
     ):
         with pytest.raises((CheckpointException, KeyError), match=r"linear_\w+\.weight"):
             models.load_checkpoint(model, tmp_path / folder)
+
+
+@on_ranks(2)
+def test_an_output_layer_with_an_adapter_loads_under_another_vocabulary_padding(tmp_path):
+    models.start()
+    source = mc2.quantize(adapted("llama", "output_layer"))
+    models.save_checkpoint(source, tmp_path)
+    with mock.patch.object(models, "VOCABULARY", 2 * models.VOCABULARY):
+        model = mc2.quantize(mc2.lora.inject(frozen("llama"), rank=3, targets="output_layer"))
+    models.load_checkpoint(model, tmp_path)
+    for name in ("weight", "weight_scale", "lora_B"):
+        old, new = (getattr(side.output_layer, name) for side in (source, model))
+        assert torch.equal(new[: len(old)], old) if dist.get_rank() == 0 else not new.any()
