@@ -58,7 +58,7 @@ class Settings:
     schedule: str = _setting(
         "auto",
         _one_of("auto", "direct", "collective", "serial"),
-        "How the pipelined backend moves data. auto is direct on CPU and collective on accelerators.",
+        "How the pipelined backend moves data. auto follows the device and the call.",
     )
     chunks: int | None = _setting(
         None, at_least(1), "Pieces that the pipelined backend cuts a transfer into. Unset, it follows the shape."

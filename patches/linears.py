@@ -43,11 +43,12 @@ def import_layers() -> ModuleType:
 def apply(stack: ExitStack, layers: ModuleType) -> None:
     recognition.require_known_internals(layers)
     originals = {name: getattr(layers, name) for name in (TRAINABLE, FROZEN)}
-    wrappers = {name: _wrap(original, _fused_column(original)) for name, original in originals.items()}
+    counted: set[int] = set()  # the weights of refused row layers, on their way to Megatron's linear function
+    wrappers = {name: _wrap(original, _fused_column(original, counted)) for name, original in originals.items()}
     _rebind(originals, wrappers)
     stack.callback(_rebind, wrappers, originals)
     row = layers.RowParallelLinear
-    patch_state.replace(stack, row, "forward", _wrap(row.forward, _fused_row(recognition.RowRules(layers))))
+    patch_state.replace(stack, row, "forward", _wrap(row.forward, _fused_row(recognition.RowRules(layers), counted)))
 
 
 def _wrap(original: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
@@ -66,7 +67,7 @@ def _wrap(original: Callable[..., Any], fused: Fused) -> Callable[..., Any]:
     return wrapper
 
 
-def _fused_column(original: Callable[..., Tensor]) -> Fused:
+def _fused_column(original: Callable[..., Tensor], counted: set[int]) -> Fused:
     defaults = {name: parameter.default for name, parameter in inspect.signature(original).parameters.items()}
 
     def fused(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -77,7 +78,9 @@ def _fused_column(original: Callable[..., Tensor]) -> Fused:
         group = options.get("tp_group") or _megatrons_group()
         size = group.size() if group else 1
         if reason := recognition.ONE_RANK if size == 1 else recognition.column_refusal(options, defaults):
-            reporting.record_unfused(x, weight, size, reason)
+            if id(weight) not in counted:
+                reporting.record_unfused(x, weight, size, reason)
+            counted.discard(id(weight))
             return None
         if not options["sequence_parallel"]:
             return ColumnAllReduceLinearWithFrozenWeight.apply(x, weight, bias, group)
@@ -87,7 +90,7 @@ def _fused_column(original: Callable[..., Tensor]) -> Fused:
     return fused
 
 
-def _fused_row(rules: recognition.RowRules) -> Fused:
+def _fused_row(rules: recognition.RowRules, counted: set[int]) -> Fused:
     def fused(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor | None] | None:
         layer = args[0]
         group = vars(layer).get("tp_group") or _megatrons_group()
@@ -101,6 +104,7 @@ def _fused_row(rules: recognition.RowRules) -> Fused:
             reason = recognition.in_use(", ".join(kwargs) or "a further argument of forward")
         if reason:
             reporting.record_unfused(x, weight, group.size(), reason)
+            counted.add(id(weight))
             return None
         fusion = layer.gradient_accumulation_fusion
         if layer.sequence_parallel:

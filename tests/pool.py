@@ -21,7 +21,7 @@ from mc2 import devices
 
 ACCELERATOR, ACCELERATOR_COUNT = devices.accelerators()
 GROUP_TIMEOUT = 90
-TEST_TIMEOUT = int(os.environ.get("TT", 120))
+TEST_TIMEOUT = 120
 
 os.environ["OMP_NUM_THREADS"] = "1"
 _context = multiprocessing.get_context("forkserver")

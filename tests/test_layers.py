@@ -269,3 +269,12 @@ def test_an_indivisible_sequence_names_both_numbers():
     mc2.enable()
     with pytest.raises(ValueError, match=r"length 7 .* size 2"):
         layer_of(case)(case.x[:7])
+
+
+@on_ranks(2)
+def test_a_refused_row_call_is_counted_once_with_its_own_reason():
+    case = Case("row", group=models.start())
+    layer = layer_of(case, {"sequence_parallel": False}, input_is_parallel=False)
+    mc2.enable()
+    layer(case._x.to(case.x))
+    assert [(entry.calls, entry.reason) for entry in mc2.report()] == [(1, "the layer splits its own input")]
