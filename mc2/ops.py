@@ -54,7 +54,7 @@ def matmul_reduce_scatter(x: Tensor, w: Tensor, group: Group, *, sizes: Sequence
 def matmul_all_reduce(x: Tensor, w: Tensor, group: Group) -> Tensor:
     """``sum over ranks of x @ w``, with the all-reduce hidden behind the matmul. No autograd.
 
-    The sum is an all-reduce's, so every rank gets the same bits.
+    Every rank gets the same bits.
     Under ``no_grad`` or ``inference_mode`` it counts as inference, which the vendor's operator requires.
     """
     x, w = operands(_detached(x), _detached(w))

@@ -1,5 +1,8 @@
 """Matmul + all-reduce, and the layers of a job without sequence parallelism."""
 
+import contextlib
+import random
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +14,7 @@ from tests.pool import device, on_ranks
 from tests.test_functions import PATHS
 from tests.test_layers import assert_as_stock, layer_of
 from tests.test_ops import restride
-from tests.unsharded import Case, Trace, assert_same, paths
+from tests.unsharded import Case, Trace, assert_same, batched_sends, paths
 
 WITHOUT_SEQUENCE_PARALLEL = {"sequence_parallel": False}
 
@@ -27,11 +30,25 @@ def test_it_gives_the_unsharded_product(path):
         assert (out.dtype, out.requires_grad) == (dtype, False)
 
 
+@on_ranks(2, 3, 5, cpu_only=True)
+@pytest.mark.parametrize("sending", [contextlib.nullcontext, batched_sends])
+def test_the_direct_schedule_takes_any_rows_and_chunks(sending):
+    draw, world = random.Random(7), dist.get_world_size()
+    torch.manual_seed(7)
+    for rows in (1, world - 1, world, world + 1, *draw.sample(range(2, 60), 12)):
+        mc2.turbo_config.update(schedule="direct", chunks=draw.randint(1, 9))
+        x, w = torch.randint(-4, 5, (world, rows, 6)).float(), torch.randint(-4, 5, (world, 6, 5)).float()
+        with sending():
+            out = mc2.matmul_all_reduce(x[dist.get_rank()], w[dist.get_rank()], None)
+        assert torch.equal(out, (x @ w).sum(0))
+
+
 @on_ranks(3, 4)
+@pytest.mark.parametrize("schedule", ["direct", "collective"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("chunks", [1, 3])
-def test_all_ranks_get_the_same_bits(dtype, chunks):
-    mc2.turbo_config.chunks = chunks
+def test_all_ranks_get_the_same_bits(schedule, dtype, chunks):
+    mc2.turbo_config.update(schedule=schedule, chunks=chunks)
     torch.manual_seed(dist.get_rank())
     out = mc2.matmul_all_reduce(torch.randn(37, 40).to(device(), dtype), torch.randn(40, 24).to(device(), dtype), None)
     first = out.clone()
@@ -39,10 +56,10 @@ def test_all_ranks_get_the_same_bits(dtype, chunks):
     assert torch.equal(out, first)
 
 
-@on_ranks(2)
-@pytest.mark.parametrize(("schedule", "pieces"), [("auto", 3), ("serial", 1)])
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize(("schedule", "pieces"), [("direct", 4), ("collective", 2), ("serial", 1)])
 def test_each_transfer_starts_before_the_next_matmul(schedule, pieces):
-    mc2.turbo_config.update(schedule=schedule, chunks=3)
+    mc2.turbo_config.update(schedule=schedule, chunks=2)
     case = Case("row")
     with Trace() as trace:
         mc2.matmul_all_reduce(case.x, case.weight.t(), None)

@@ -3,12 +3,14 @@
     gather    link     |   0   |  1 | 2|                scatter   compute  |0 |  1 |   2   |  own rows  | sum
               compute  | own rows |   0   |  1 | 2|               link        |0 |  1 |   2   |
 
+An all-reduce is a scatter that computes its own rows piece by piece too, and sends each sum on to the peers.
 The piece that cannot overlap, a gather's last and a scatter's first, is the smallest, if the shards are even.
 The ``serial`` schedule moves the same bytes around one whole matmul, for calls too small to cut.
 """
 
 import functools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -16,7 +18,7 @@ from torch import Tensor
 from mc2.backends import scratch
 from mc2.backends.exchange import Exchange
 from mc2.backends.pieces import lengths_in_proportion, multiply
-from mc2.call import GATHER, Call, Meanwhile, Plan
+from mc2.call import GATHER, SCATTER, Call, Meanwhile, Plan
 from mc2.ranges import phase
 
 Blocks = Sequence[Tensor]
@@ -41,13 +43,15 @@ class _Transfer:
             return block.split_with_sizes(_level(block.shape[0], self._chunks, max(self._call.shards)))
         return block.split_with_sizes(_taper(block.shape[0], self._chunks, len(self._call.shards), self._call.op))
 
+    def finish(self) -> None:
+        self._exchange.finish()
+
 
 class Gather(_Transfer):
     """A gather in flight. Each peer's rows land in its block of ``inboxes``."""
 
-    def __init__(self, call: Call, x: Tensor, inboxes: Blocks, chunks: int) -> None:
-        super().__init__(call, inboxes, chunks)
-        for piece in self.cut(x):
+    def send(self, *pieces: Tensor) -> None:
+        for piece in pieces:
             self._exchange.send([(peer, piece) for peer in self.peers])
 
     def arrivals(self) -> Iterator[tuple[int, int, Tensor]]:
@@ -56,9 +60,6 @@ class Gather(_Transfer):
             self._exchange.receive(i)
             for peer, pieces in self._inboxes.items():
                 yield peer, i, pieces[i]
-
-    def finish(self) -> None:
-        self._exchange.finish()
 
 
 class Scatter(_Transfer):
@@ -71,13 +72,10 @@ class Scatter(_Transfer):
     def send(self, index: int) -> None:
         self._exchange.send([(peer, self.partials[peer][index]) for peer in self.peers])
 
-    def finish(self, out: Tensor) -> None:
-        """Sum into ``out``, which may be this rank's own block."""
-        terms = [self._inboxes.get(rank, own) for rank, own in enumerate(self.partials)]
-        for i, piece in enumerate(self.cut(out)):
-            self._exchange.receive(i)
-            _add_up([term[i] for term in terms], piece)
-        self._exchange.finish()
+    def add_up(self, index: int, out: Tensor) -> None:
+        """Sum one round into ``out``, which may be this rank's own piece."""
+        self._exchange.receive(index)
+        _add_up([self._inboxes.get(rank, own)[index] for rank, own in enumerate(self.partials)], out)
 
 
 class WholeGather:
@@ -86,7 +84,8 @@ class WholeGather:
     def __init__(self, call: Call, x: Tensor, chunks: int = 1) -> None:
         self._gathered = x.new_empty(call.rows, x.shape[1])
         blocks = self._gathered.split_with_sizes(call.shards)
-        self.transfer = Gather(call, x, blocks, chunks)
+        self.transfer = Gather(call, blocks, chunks)
+        self.transfer.send(*self.transfer.cut(x))
         blocks[self.transfer.rank].copy_(x)
 
     def wait(self) -> Tensor:
@@ -103,7 +102,8 @@ def reduce_scatter(call: Call, partial: Tensor, meanwhile: Meanwhile = None) -> 
     if meanwhile:
         meanwhile()
     out = partial.new_empty(length, call.n)
-    scatter.finish(out)
+    scatter.add_up(0, out)
+    scatter.finish()
     return out
 
 
@@ -117,7 +117,8 @@ def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Ten
         _multiply_arrivals(whole.transfer, x, w, out.split_with_sizes(call.shards))
         return out, whole.wait()
     with scratch.blocks(x, _without_own(call, call.shards), x.shape[1]) as inboxes:
-        gather = Gather(call, x, inboxes, plan.chunks)
+        gather = Gather(call, inboxes, plan.chunks)
+        gather.send(*gather.cut(x))
         _multiply_arrivals(gather, x, w, out.split_with_sizes(call.shards))
         gather.finish()
     return out, None
@@ -133,22 +134,51 @@ def _multiply_arrivals(gather: Gather, x: Tensor, w: Tensor, outs: Blocks) -> No
 def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
     if plan.schedule == "serial":
         return reduce_scatter(call, multiply(x, w), meanwhile)
-    rank, world = call.group.rank(), len(call.shards)
+    rank = call.group.rank()
     out, inputs = x.new_empty(call.shards[rank], call.n), x.split_with_sizes(call.shards)
-    lengths = _without_own(call, call.shards) + _without_own(call, [call.shards[rank]] * world)
-    with scratch.blocks(x, lengths, call.n) as staging:
-        partials = [*staging[:rank], out, *staging[rank + 1 : world]]
-        scatter = Scatter(call, partials, staging[world:], plan.chunks)
-        pieces = {peer: scatter.cut(inputs[peer]) for peer in scatter.peers}
-        for i in scatter.rounds:
-            for peer in scatter.peers:
-                multiply(pieces[peer][i], w, scatter.partials[peer][i])
-            scatter.send(i)
+    with _scatter_into(out, call, plan) as scatter:
+        _multiply_departures(scatter, inputs, w)
         multiply(inputs[rank], w, out)
         if meanwhile:
             meanwhile()
-        scatter.finish(out)
+        for i, piece in enumerate(scatter.partials[rank]):
+            scatter.add_up(i, piece)
     return out
+
+
+def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
+    """One rank sums each row, so all ranks get the same bits."""
+    rank, shards = call.group.rank(), lengths_in_proportion(call.rows, [1] * len(call.shards))
+    out, call = x.new_empty(call.rows, call.n), call._replace(op=SCATTER, shards=tuple(shards))
+    inputs, outs = x.split_with_sizes(shards), out.split_with_sizes(shards)
+    with _scatter_into(outs[rank], call, plan) as scatter:
+        # Made after the scatter, since messages are matched in the order in which they were announced.
+        gather = Gather(call, outs, plan.chunks)
+        _multiply_departures(scatter, inputs, w)
+        for i, (rows, piece) in enumerate(zip(scatter.cut(inputs[rank]), scatter.partials[rank], strict=True)):
+            scatter.add_up(i, multiply(rows, w, piece))
+            gather.send(piece)
+        gather.finish()
+    return out
+
+
+@contextmanager
+def _scatter_into(out: Tensor, call: Call, plan: Plan) -> Iterator[Scatter]:
+    """A scatter whose own block is ``out``, and whose other blocks are scratch."""
+    rank, world = call.group.rank(), len(call.shards)
+    lengths = _without_own(call, call.shards) + _without_own(call, [call.shards[rank]] * world)
+    with scratch.blocks(out, lengths, call.n) as staging:
+        scatter = Scatter(call, [*staging[:rank], out, *staging[rank + 1 : world]], staging[world:], plan.chunks)
+        yield scatter
+        scatter.finish()
+
+
+def _multiply_departures(scatter: Scatter, inputs: Blocks, w: Tensor) -> None:
+    pieces = {peer: scatter.cut(inputs[peer]) for peer in scatter.peers}
+    for i in scatter.rounds:
+        for peer in scatter.peers:
+            multiply(pieces[peer][i], w, scatter.partials[peer][i])
+        scatter.send(i)
 
 
 def _without_own(call: Call, lengths: Sequence[int]) -> list[int]:

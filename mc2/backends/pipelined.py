@@ -26,8 +26,8 @@ def refusal(call: Call) -> str | None:
 
 
 def can_send_directly(call: Call) -> bool:
-    """gloo sends only CPU tensors. An all-reduce is left to the collective, which gives all ranks the same bits."""
-    return call.op != ALL_REDUCE and (call.device.type == "cpu" or dist.get_backend(call.group) != "gloo")
+    """gloo sends only CPU tensors."""
+    return call.device.type == "cpu" or dist.get_backend(call.group) != "gloo"
 
 
 def plan_for(call: Call, settings: Settings) -> Plan:
@@ -41,20 +41,26 @@ def plan_for(call: Call, settings: Settings) -> Plan:
         schedule = "collective"
     elif schedule == "auto":
         left_to_mc2 = settings.backend == "auto" and settings.chunks is None
-        schedule = "serial" if left_to_mc2 and max(call.shards) < _CPU_PIECE_ROWS else "direct"
+        schedule = "serial" if left_to_mc2 and _longest_block(call) < _CPU_PIECE_ROWS else "direct"
     return Plan("pipelined", schedule, 1 if schedule == "serial" else settings.chunks or _chunks(call, schedule))
 
 
 def _chunks(call: Call, schedule: str) -> int:
     if call.has_meanwhile:
         return 1
-    rows = call.rows if schedule == "collective" else max(call.shards)
+    rows = call.rows if schedule == "collective" else _longest_block(call)
     if call.device.type == "cpu":
         most = min(rows // _CPU_PIECE_ROWS, rows * call.row_bytes // _CPU_PIECE_BYTES)
     else:
         most = rows // _ACCELERATOR_PIECE_ROWS
-    # An all-reduce moves twice the bytes, and a short shard hides less, so both need a smaller exposed piece.
-    return max(1, min(most, _MOST_CHUNKS * (2 if call.op == ALL_REDUCE or call.is_uneven else 1)))
+    # A chunked all-reduce exposes a piece at both ends, and a short shard hides less, so both need smaller pieces.
+    finer = call.is_uneven or (call.op == ALL_REDUCE and schedule == "collective")
+    return max(1, min(most, _MOST_CHUNKS * (2 if finer else 1)))
+
+
+def _longest_block(call: Call) -> int:
+    """The most rows that one rank owns in a direct exchange."""
+    return call.rows // len(call.shards) if call.op == ALL_REDUCE else max(call.shards)
 
 
 def start_all_gather(call: Call, plan: Plan, x: Tensor) -> direct.WholeGather | chunked.Gather:
@@ -71,4 +77,4 @@ def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhil
 
 
 def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
-    return chunked.matmul_all_reduce(call, plan, x, w)
+    return (direct if plan.schedule == "direct" else chunked).matmul_all_reduce(call, plan, x, w)
