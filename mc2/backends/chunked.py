@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mc2 import collectives
-from mc2.backends.pieces import cut, multiply
+from mc2.backends.pieces import cut, multiply, rising_and_falling
 from mc2.call import Call, Meanwhile, Plan
 from mc2.ranges import phase
 
@@ -70,8 +70,7 @@ def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhil
 
 def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
     out, count, works = x.new_empty(call.rows, call.n), min(plan.chunks, call.rows), []
-    # The first matmul and the last transfer overlap nothing, so the pieces grow and then shrink.
-    for rows in cut(call.rows, [min(i + 1, count - i) for i in range(count)]):
+    for rows in cut(call.rows, rising_and_falling(count)):
         partial = multiply(x[rows], w, out[rows])
         with phase("send"):
             works.append(dist.all_reduce(partial, group=call.group, async_op=True))

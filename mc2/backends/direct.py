@@ -17,8 +17,8 @@ from torch import Tensor
 
 from mc2.backends import scratch
 from mc2.backends.exchange import Exchange
-from mc2.backends.pieces import lengths_in_proportion, multiply
-from mc2.call import GATHER, SCATTER, Call, Meanwhile, Plan
+from mc2.backends.pieces import lengths_in_proportion, multiply, rising_and_falling
+from mc2.call import ALL_REDUCE, GATHER, Call, Meanwhile, Plan
 from mc2.ranges import phase
 
 Blocks = Sequence[Tensor]
@@ -149,7 +149,8 @@ def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhil
 def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
     """One rank sums each row, so all ranks get the same bits."""
     rank, shards = call.group.rank(), lengths_in_proportion(call.rows, [1] * len(call.shards))
-    out, call = x.new_empty(call.rows, call.n), call._replace(op=SCATTER, shards=tuple(shards))
+    out = x.new_empty(call.rows, call.n)
+    call = call._replace(shards=tuple(shards))  # the rows that each rank sums
     inputs, outs = x.split_with_sizes(shards), out.split_with_sizes(shards)
     with _scatter_into(outs[rank], call, plan) as scatter:
         # Made after the scatter, since messages are matched in the order in which they were announced.
@@ -188,7 +189,9 @@ def _without_own(call: Call, lengths: Sequence[int]) -> list[int]:
 
 @functools.lru_cache(maxsize=64)
 def _taper(length: int, count: int, world: int, op: str) -> list[int]:
-    """Lengths that shrink by (W - 1) / W, with which no piece waits when link and matmul take equally long."""
+    if op == ALL_REDUCE:
+        return lengths_in_proportion(length, rising_and_falling(count))
+    # With a ratio of (W - 1) / W, no piece waits when link and matmul take equally long.
     lengths = lengths_in_proportion(length, (((world - 1) / world) ** i for i in range(count)))
     return lengths if op == GATHER else lengths[::-1]
 

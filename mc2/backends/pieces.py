@@ -22,6 +22,11 @@ def cut(total: int, weights: Iterable[float]) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(ends) if end > start]
 
 
+def rising_and_falling(count: int) -> list[int]:
+    """Weights for an all-reduce, whose first matmul and last transfer overlap nothing."""
+    return [min(i + 1, count - i) for i in range(count)]
+
+
 def multiply(x: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
     """``x @ w``. An ``x`` of another dtype holds packed eight-bit rows."""
     with phase("matmul"):

@@ -55,7 +55,9 @@ def _chunks(call: Call, schedule: str) -> int:
         most = rows // _ACCELERATOR_PIECE_ROWS
     # A chunked all-reduce exposes a piece at both ends, and a short shard hides less, so both need smaller pieces.
     finer = call.is_uneven or (call.op == ALL_REDUCE and schedule == "collective")
-    return max(1, min(most, _MOST_CHUNKS * (2 if finer else 1)))
+    count = max(1, min(most, _MOST_CHUNKS * (2 if finer else 1)))
+    # A direct all-reduce's pieces rise and fall, and one more in the middle makes those at the ends smaller.
+    return count | 1 if call.op == ALL_REDUCE and schedule == "direct" else count
 
 
 def _longest_block(call: Call) -> int:
