@@ -150,7 +150,8 @@ def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
     """One rank sums each row, so all ranks get the same bits."""
     rank, shards = call.group.rank(), lengths_in_proportion(call.rows, [1] * len(call.shards))
     out = x.new_empty(call.rows, call.n)
-    call = call._replace(shards=tuple(shards))  # the rows that each rank sums
+    # From here on a shard is the rows that one rank sums, so call.rows is no longer the whole product's.
+    call = call._replace(shards=tuple(shards))
     inputs, outs = x.split_with_sizes(shards), out.split_with_sizes(shards)
     with _scatter_into(outs[rank], call, plan) as scatter:
         # Made after the scatter, since messages are matched in the order in which they were announced.
