@@ -1,8 +1,8 @@
-from setuptools import setup
+from setuptools import find_packages, setup
 
-# The list is explicit because the top-level patches/ installs as mc2.patches.
+# The top-level patches/ installs as mc2.patches.
 setup(
-    packages=["mc2", "mc2.backends", "mc2.bench", "mc2.cli", "mc2.lora", "mc2.patches"],
+    packages=sorted({*find_packages(include=["mc2", "mc2.*"]), "mc2.patches"}),
     package_dir={"mc2": "mc2", "mc2.patches": "patches"},
     package_data={"mc2": ["py.typed"]},
 )

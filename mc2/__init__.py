@@ -4,9 +4,7 @@ Importing mc2 imports neither Megatron nor torch_npu.
 """
 
 from mc2 import lora
-from mc2.arguments import add_arguments
-from mc2.config import turbo_config
-from mc2.functions import (
+from mc2.autograd.functions import (
     ColumnSeqParallelLinear,
     ColumnSeqParallelLinearWithFrozenWeight,
     RowSeqParallelLinear,
@@ -14,11 +12,13 @@ from mc2.functions import (
     column_parallel_linear,
     row_parallel_linear,
 )
-from mc2.ops import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from mc2.core.arguments import add_arguments
+from mc2.core.config import turbo_config
+from mc2.layers.quantization import quantize
+from mc2.ops.operations import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from mc2.ops.profiling import profile
+from mc2.ops.reporting import report
 from mc2.patches.switch import disable, enable, initialize_cfg_from_args
-from mc2.profiling import profile
-from mc2.quantization import quantize
-from mc2.reporting import report
 
 __all__ = [
     "ColumnSeqParallelLinear",

@@ -10,8 +10,8 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
-from mc2.functions import Recipe
-from mc2.norm import Normalization, norm_parameters
+from mc2.autograd.functions import Recipe
+from mc2.layers.norm import Normalization, norm_parameters
 from mc2.patches import torch_norm
 
 __all__ = ["LayerNormColumnParallelLinear", "get_gpt_layer_spec", "gpt_layer_spec"]

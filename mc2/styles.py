@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from mc2.functions import column_parallel_linear, row_parallel_linear
-from mc2.sums import sum_gradient
+from mc2.autograd.functions import column_parallel_linear, row_parallel_linear
+from mc2.autograd.sums import sum_gradient
 
 
 class ColwiseParallel(ParallelStyle):

@@ -10,8 +10,8 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
 
-from mc2 import patch_state
-from mc2.weight_grad import EXTENSION, accumulate
+from mc2.autograd.weight_grad import EXTENSION, accumulate
+from mc2.core import patch_state
 
 
 def apply(stack: ExitStack, layers: ModuleType) -> None:

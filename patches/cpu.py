@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import wrapt
 
-from mc2 import patch_state
+from mc2.core import patch_state
 
 _FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "empty_like")
 _PROPERTIES = SimpleNamespace(name="cpu", gcnArchName="cpu", major=8, minor=0, total_memory=0)

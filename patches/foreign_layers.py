@@ -6,7 +6,7 @@ from types import ModuleType
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from mc2.log import global_rank, logger
+from mc2.core.log import global_rank, logger
 
 from . import mindspeed
 

@@ -19,9 +19,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 
-from mc2 import patch_state, reporting
-from mc2.all_reduce_functions import ColumnAllReduceLinearWithFrozenWeight, RowAllReduceLinear
-from mc2.functions import column_parallel_linear, row_parallel_linear
+from mc2.autograd.all_reduce_functions import ColumnAllReduceLinearWithFrozenWeight, RowAllReduceLinear
+from mc2.autograd.functions import column_parallel_linear, row_parallel_linear
+from mc2.core import patch_state
+from mc2.ops import reporting
 
 from . import recognition
 from .recognition import FROZEN, TRAINABLE

@@ -7,9 +7,10 @@ from typing import Any
 import wrapt
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from mc2 import lora, patch_state
-from mc2.config import current_settings
-from mc2.log import global_rank, logger
+from mc2 import lora
+from mc2.core import patch_state
+from mc2.core.config import current_settings
+from mc2.core.log import global_rank, logger
 
 _MODELS = {
     "megatron.core.models.gpt.gpt_model": "GPTModel",

@@ -4,14 +4,14 @@ import argparse
 from contextlib import ExitStack
 from typing import Any
 
-from mc2 import patch_state
-from mc2.arguments import settings_from
 from mc2.backends import scratch
-from mc2.config import current_settings, turbo_config
-from mc2.log import global_rank, logger
-from mc2.watcher import WITHOUT_SEQUENCE_PARALLEL, Watcher
+from mc2.core import patch_state
+from mc2.core.arguments import settings_from
+from mc2.core.config import current_settings, turbo_config
+from mc2.core.log import global_rank, logger
 
 from . import accumulation, foreign_layers, linears, lora_job, mindspeed, recognition
+from .watcher import WITHOUT_SEQUENCE_PARALLEL, Watcher
 
 
 def enable(**settings: Any) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import wrapt
 
-from mc2 import patch_state
-from mc2.norm import Norm
+from mc2.core import patch_state
+from mc2.layers.norm import Norm
 
 _REFUSED = ("sequence_parallel", "layernorm_zero_centered_gamma", "persist_layer_norm", "memory_efficient_layer_norm")
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import wrapt
 
-from mc2 import patch_state
+from mc2.core import patch_state
 
 
 def apply() -> None:

@@ -1,7 +1,7 @@
 import pytest
 
 import mc2
-from tests.pool import close_pools
+from tests.support.pool import close_pools
 
 
 def pytest_collection_modifyitems(items):

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 import mc2
-from mc2 import gpt
+from mc2.bench import gpt
 from mc2.patches.device import adapt_megatron_to
-from tests import npu_double
+from tests.support import npu_double
 
 CALLS, SAMPLES = 200, 201
 

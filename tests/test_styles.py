@@ -4,56 +4,17 @@ import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import parallel as theirs
 
 import mc2
 from mc2 import styles as ours
-from tests.commands import ROOT, run_as_ranks, succeeded
-from tests.pool import device, on_ranks
-from tests.test_ops import OPERATION
-from tests.unsharded import LINEAR, Case, assert_same, paths
-
-
-def mesh_of(*shape, names=("tp",)):
-    return init_device_mesh(device().type, shape or (dist.get_world_size(),), mesh_dim_names=names)
-
-
-def mlp(styles, mesh, dim, frozen=False, local=True):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)).to(device())
-    plan = {
-        "0": styles.ColwiseParallel(input_layouts=Shard(dim), use_local_output=local),
-        "2": styles.RowwiseParallel(output_layouts=Shard(dim), use_local_output=local),
-    }
-    theirs.parallelize_module(model, mesh, plan)
-    model[0].weight.requires_grad_(not frozen)
-    model[2].weight.requires_grad_(not frozen)
-    return model
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def train(model, x, steps=2):
-    optimizer, record = torch.optim.SGD(model.parameters(), lr=0.01), []
-    for _ in range(steps):
-        optimizer.zero_grad()
-        leaf = x.detach().requires_grad_()
-        out = whole(model(leaf))
-        out.square().sum().backward()
-        record += [out, whole(leaf.grad), {n: whole(p.grad) for n, p in model.named_parameters() if p.requires_grad}]
-        optimizer.step()
-    return record
-
-
-def own_input(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(dist.get_rank())).to(device())
+from tests.support.commands import ROOT, run_as_ranks, succeeded
+from tests.support.plain_torch import mesh_of, mlp, own_input, train
+from tests.support.pool import device, on_ranks
+from tests.support.unsharded import LINEAR, OPERATION, Case, assert_same, paths
 
 
 @on_ranks(4)

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from mc2 import collectives
-from mc2.call import ALL_REDUCE, GATHER, Call, dtype_name
+from mc2.core import collectives
+from mc2.core.call import ALL_REDUCE, GATHER, SharedCall, dtype_name
 
 LEAST_K, _MOST_K = 256, 65534
 # An estimate of what the operators gain over sending the uneven shards directly.
@@ -46,7 +46,8 @@ class Terms(NamedTuple):
 _terms: weakref.WeakKeyDictionary[ProcessGroup, Terms] = weakref.WeakKeyDictionary()
 
 
-def refusal(call: Call) -> str | None:
+def refusal(call: SharedCall) -> str | None:
+    """Why the operators cannot take the call, or None. It sends nothing."""
     soc = vendor().npu.get_soc_version()
     family, world = _FAMILY_OF_SOC.get(soc), len(call.shards)
     if family is None:
@@ -76,6 +77,12 @@ def refusal(call: Call) -> str | None:
     if call.has_meanwhile:
         # This also keeps an operator from sharing its communicator with the gather that is in flight.
         return "the weight gradient's matmul hides this transfer"
+    return None
+
+
+def vote(call: SharedCall) -> str | None:
+    """Why this group cannot fuse a call that is within the limits, or None. Its first such call is a collective."""
+    family = _FAMILY_OF_SOC[vendor().npu.get_soc_version()]
     may_fuse, int8_refusal = _terms.get(call.group) or _agree(call, family)
     if not may_fuse:
         return f"{family.name} fuses on one communicator only, and another group has it"
@@ -89,7 +96,7 @@ def uses_aiv(group: ProcessGroup) -> bool:
     return _terms[group].int8_refusal is None
 
 
-def _agree(call: Call, family: Family) -> Terms:
+def _agree(call: SharedCall, family: Family) -> Terms:
     """The ranks vote, because they may differ: one can already belong to a group that the others have never seen."""
     live = dist.distributed_c10d._world.pg_map
     taken = family.one_communicator and any(terms.may_fuse and group in live for group, terms in _terms.items())

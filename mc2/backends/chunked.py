@@ -10,16 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mc2 import collectives
 from mc2.backends.pieces import cut, multiply, rising_and_falling
-from mc2.call import Call, Meanwhile, Plan
-from mc2.ranges import phase
+from mc2.core import collectives
+from mc2.core.call import BackendPlan, Meanwhile, SharedCall
+from mc2.core.ranges import phase
 
 
 class Gather:
     """One all-gather in flight."""
 
-    def __init__(self, call: Call, x: Tensor) -> None:
+    def __init__(self, call: SharedCall, x: Tensor) -> None:
         self._x = x
         self._gathered = x.new_empty(len(call.shards) * x.shape[0], x.shape[1])
         with phase("send"):
@@ -31,7 +31,7 @@ class Gather:
         return self._gathered
 
 
-def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
+def all_gather_matmul(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
     world, length = len(call.shards), x.shape[0]
     pieces = cut(length, [1] * min(plan.chunks, length))
     gathers = [Gather(call, x[piece]) for piece in pieces]
@@ -51,7 +51,7 @@ def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Ten
     return out, gathered
 
 
-def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
+def matmul_reduce_scatter(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
     # Cutting the output's columns leaves the rows in rank order, so the input needs no reshuffling.
     in_flight = []
     for columns in cut(call.n, [1] * min(plan.chunks, call.n)):
@@ -68,7 +68,7 @@ def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhil
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1, out=x.new_empty(call.shards[0], call.n))
 
 
-def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
+def matmul_all_reduce(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor) -> Tensor:
     out, count, works = x.new_empty(call.rows, call.n), min(plan.chunks, call.rows), []
     for rows in cut(call.rows, rising_and_falling(count)):
         partial = multiply(x[rows], w, out[rows])

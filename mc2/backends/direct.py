@@ -18,15 +18,15 @@ from torch import Tensor
 from mc2.backends import scratch
 from mc2.backends.exchange import Exchange
 from mc2.backends.pieces import lengths_in_proportion, multiply, rising_and_falling
-from mc2.call import ALL_REDUCE, GATHER, Call, Meanwhile, Plan
-from mc2.ranges import phase
+from mc2.core.call import ALL_REDUCE, GATHER, BackendPlan, Meanwhile, SharedCall
+from mc2.core.ranges import phase
 
 Blocks = Sequence[Tensor]
 """A matrix for each rank of the group."""
 
 
 class _Transfer:
-    def __init__(self, call: Call, inboxes: Blocks, chunks: int) -> None:
+    def __init__(self, call: SharedCall, inboxes: Blocks, chunks: int) -> None:
         self._call, self._chunks = call, min(chunks, max(call.shards))
         self.rank, world = call.group.rank(), len(call.shards)
         # Each rank starts with its next neighbour, so that no rank is everyone's first target.
@@ -65,7 +65,7 @@ class Gather(_Transfer):
 class Scatter(_Transfer):
     """A reduce-scatter in flight. The caller sends each peer's block of the product, round by round."""
 
-    def __init__(self, call: Call, partials: Blocks, inboxes: Blocks, chunks: int) -> None:
+    def __init__(self, call: SharedCall, partials: Blocks, inboxes: Blocks, chunks: int) -> None:
         super().__init__(call, inboxes, chunks)
         self.partials = [self.cut(block) for block in partials]
 
@@ -81,7 +81,7 @@ class Scatter(_Transfer):
 class WholeGather:
     """A gather in flight into one new matrix."""
 
-    def __init__(self, call: Call, x: Tensor, chunks: int = 1) -> None:
+    def __init__(self, call: SharedCall, x: Tensor, chunks: int = 1) -> None:
         self._gathered = x.new_empty(call.rows, x.shape[1])
         blocks = self._gathered.split_with_sizes(call.shards)
         self.transfer = Gather(call, blocks, chunks)
@@ -93,7 +93,7 @@ class WholeGather:
         return self._gathered
 
 
-def reduce_scatter(call: Call, partial: Tensor, meanwhile: Meanwhile = None) -> Tensor:
+def reduce_scatter(call: SharedCall, partial: Tensor, meanwhile: Meanwhile = None) -> Tensor:
     """The bare transfer, of a product that is already whole. It may overwrite this rank's rows of ``partial``."""
     length = call.shards[call.group.rank()]
     inboxes = partial.new_empty(len(call.shards), length, call.n).unbind()
@@ -107,7 +107,7 @@ def reduce_scatter(call: Call, partial: Tensor, meanwhile: Meanwhile = None) -> 
     return out
 
 
-def all_gather_matmul(call: Call, plan: Plan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
+def all_gather_matmul(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
     out = w.new_empty(call.rows, call.n)
     if plan.schedule == "serial":
         gathered = WholeGather(call, x).wait()
@@ -131,7 +131,7 @@ def _multiply_arrivals(gather: Gather, x: Tensor, w: Tensor, outs: Blocks) -> No
         multiply(piece, w, places[peer][i])
 
 
-def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
+def matmul_reduce_scatter(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
     if plan.schedule == "serial":
         return reduce_scatter(call, multiply(x, w), meanwhile)
     rank = call.group.rank()
@@ -146,7 +146,7 @@ def matmul_reduce_scatter(call: Call, plan: Plan, x: Tensor, w: Tensor, meanwhil
     return out
 
 
-def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
+def matmul_all_reduce(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor) -> Tensor:
     """One rank sums each row, so all ranks get the same bits."""
     rank, shards = call.group.rank(), lengths_in_proportion(call.rows, [1] * len(call.shards))
     out = x.new_empty(call.rows, call.n)
@@ -165,7 +165,7 @@ def matmul_all_reduce(call: Call, plan: Plan, x: Tensor, w: Tensor) -> Tensor:
 
 
 @contextmanager
-def _scatter_into(out: Tensor, call: Call, plan: Plan) -> Iterator[Scatter]:
+def _scatter_into(out: Tensor, call: SharedCall, plan: BackendPlan) -> Iterator[Scatter]:
     """A scatter whose own block is ``out``, and whose other blocks are scratch."""
     rank, world = call.group.rank(), len(call.shards)
     lengths = _without_own(call, call.shards) + _without_own(call, [call.shards[rank]] * world)
@@ -183,7 +183,7 @@ def _multiply_departures(scatter: Scatter, inputs: Blocks, w: Tensor) -> None:
         scatter.send(i)
 
 
-def _without_own(call: Call, lengths: Sequence[int]) -> list[int]:
+def _without_own(call: SharedCall, lengths: Sequence[int]) -> list[int]:
     own = call.group.rank()
     return [0 if rank == own else length for rank, length in enumerate(lengths)]
 

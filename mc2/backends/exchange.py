@@ -5,8 +5,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from mc2.call import Call
-from mc2.ranges import phase
+from mc2.core.call import SharedCall
+from mc2.core.ranges import phase
 
 Round = list[tuple[int, Tensor]]
 """Pairs of a peer's rank in the group and a contiguous tensor."""
@@ -15,7 +15,7 @@ Round = list[tuple[int, Tensor]]
 _TAG = 0x6D6332
 
 
-def needs_batches(call: Call) -> bool:
+def needs_batches(call: SharedCall) -> bool:
     """NCCL and HCCL run transfers in stream order, where a receive posted ahead of its rank's send deadlocks."""
     return call.device.type != "cpu"
 
@@ -23,7 +23,7 @@ def needs_batches(call: Call) -> bool:
 class Exchange:
     """Every rank names all that it will receive, and then sends round by round, in order."""
 
-    def __init__(self, call: Call, incoming: list[Round]) -> None:
+    def __init__(self, call: SharedCall, incoming: list[Round]) -> None:
         self._group = call.group
         self._incoming = incoming
         self._batched = needs_batches(call)

@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from mc2 import eight_bit
-from mc2.ranges import phase
+from mc2.core import eight_bit
+from mc2.core.ranges import phase
 
 
 def lengths_in_proportion(total: int, weights: Iterable[float]) -> list[int]:

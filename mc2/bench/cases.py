@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import mc2
-from mc2 import gpt
 from mc2.backends import direct, pipelined, reference
+from mc2.bench import gpt
 from mc2.bench.shapes import Model, Shape
 from mc2.bench.timing import Contender
-from mc2.call import GATHER, SCATTER, Call
+from mc2.core.call import GATHER, SCATTER, SharedCall
 
 GEMM, TRANSFER, STOCK, SERIAL, CHUNKED, MC2 = "GEMM alone", "transfer alone", "stock", "serial", "chunked", "mc2"
 
@@ -181,8 +181,10 @@ class Cases:
         ways = (by_collectives, directly) if pipelined.can_send_directly(calls[0]) else (by_collectives,)
         return [Contender(TRANSFER, way) for way in ways]
 
-    def _call(self, op: str, rows: int, width: int) -> Call:
-        return Call(op, (rows // self._world,) * self._world, width, width, self._dtype, self._device, self._group)
+    def _call(self, op: str, rows: int, width: int) -> SharedCall:
+        return SharedCall(
+            op, (rows // self._world,) * self._world, width, width, self._dtype, self._device, self._group
+        )
 
     def _input(self, kind: str, shape: Shape) -> Tensor:
         return self._random(shape.rows // (self._world if kind == "column" else 1), shape.k)

@@ -6,7 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 from mc2.bench.cases import CHUNKED, GEMM, MC2, SERIAL, STOCK, TRANSFER
-from mc2.files import replacing
+from mc2.core.files import replacing
 
 _COLOURS = {GEMM: "#d9d9d9", STOCK: "#595959", SERIAL: "#969696", CHUNKED: "#e6a23c", MC2: "#1f6fb2"}
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mc2 import collectives, devices
 from mc2.bench.memory import measure_memory
+from mc2.core import collectives, devices
 
 # A sample repeats a short call for about this long, so that lining the ranks up does not swamp it.
 _SAMPLE_SECONDS = 0.03

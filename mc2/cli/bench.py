@@ -15,16 +15,16 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import mc2
-from mc2 import devices, eight_bit, gpt
-from mc2.arguments import add_setting_flags, settings_from
-from mc2.bench import link, results
+from mc2.bench import gpt, link, results
 from mc2.bench.cases import GEMM, LORA_RANK, MC2, TRANSFER, Cases, fused
 from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, Shape, parse_shape
 from mc2.bench.timing import Contender, compare
-from mc2.call import ALL_REDUCE, GATHER, SCATTER
 from mc2.cli import ranks
-from mc2.files import replacing
-from mc2.log import logger
+from mc2.core import devices, eight_bit
+from mc2.core.arguments import add_setting_flags, settings_from
+from mc2.core.call import ALL_REDUCE, GATHER, SCATTER
+from mc2.core.files import replacing
+from mc2.core.log import logger
 
 FORMAT_VERSION = 1
 _GROUPS = ("ops", "layers", "step", "lora", "all-reduce", "uneven", "quantized")

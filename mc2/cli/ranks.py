@@ -20,9 +20,9 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from mc2 import devices
-from mc2.arguments import converter
-from mc2.config import at_least
+from mc2.core import devices
+from mc2.core.arguments import converter
+from mc2.core.config import at_least
 from mc2.patches.device import adapt_megatron_to
 
 RankMain = Callable[[torch.device], int]

@@ -7,11 +7,9 @@ import runpy
 import sys
 
 import mc2
-from mc2 import devices
-from mc2.arguments import settings_from
-from mc2.log import global_rank, logger
-from mc2.patches import lora_job, mindspeed
-from mc2.patches.device import adapt_megatron_to
+from mc2.core.arguments import settings_from
+from mc2.core.log import global_rank, logger
+from mc2.patches import device, lora_job, mindspeed
 
 
 def main(argv: list[str]) -> int:
@@ -37,7 +35,7 @@ def main(argv: list[str]) -> int:
         logger.warning("nothing is fused, because the --mc2-* flags came without --use-mc2. Add --use-mc2.")
 
     sys.argv = script_argv
-    _adapt_to_device()
+    device.adapt_script()
     lora_job.apply_if_asked()
     if args.use_mc2:
         mindspeed.after_megatron_and_adaptor(mc2.enable)
@@ -73,12 +71,3 @@ def _check(parser: argparse.ArgumentParser, script_argv: list[str], as_module: b
         parser.error("name the script to run, as in: mc2 run pretrain_gpt.py --use-mc2")
     if not as_module and not os.path.exists(script_argv[0]):
         parser.error(f"there is no script {script_argv[0]!r}. Its path comes first, before its own arguments.")
-
-
-def _adapt_to_device() -> None:
-    device_type, _ = devices.accelerators()
-    if device_type == "npu" and mindspeed.is_installed():
-        # The adaptor loads torch_npu's adaptation itself. This covers a script that does not import it.
-        mindspeed.after_megatron_and_adaptor(lambda: adapt_megatron_to("npu"))
-    else:
-        adapt_megatron_to(device_type)

@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 import mc2
-from mc2 import collectives, devices, gpt
-from mc2.arguments import add_setting_flags, settings_from
 from mc2.backends.ascend_limits import LEAST_K
+from mc2.bench import gpt
 from mc2.cli import ranks
-from mc2.log import logger
+from mc2.core import collectives, devices
+from mc2.core.arguments import add_setting_flags, settings_from
+from mc2.core.log import logger
 
 # The largest relative difference, in a loss or in one parameter's gradient, that rounding explains.
 _TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}

@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mc2.functions import column_parallel_linear, row_parallel_linear
+from mc2.autograd.functions import column_parallel_linear, row_parallel_linear
+from mc2.autograd.sums import sum_gradient, sum_value
+from mc2.layers.model_layers import Linear, checkpoint_entry, group_of, shard_of, splits_sequence
 from mc2.lora.options import Options
-from mc2.model_layers import Linear, checkpoint_entry, group_of, shard_of, splits_sequence
-from mc2.sums import sum_gradient, sum_value
 
 
 def split_dims(is_column: bool) -> dict[str, int | None]:

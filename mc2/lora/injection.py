@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from mc2.layers.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears
+from mc2.layers.quantized_layer import QuantizedLayer
 from mc2.lora import recompute
 from mc2.lora.adapter import Adapter, adapter_of
 from mc2.lora.options import Options, checked_options
-from mc2.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears
-from mc2.quantized_layer import QuantizedLayer
 
 
 def inject(

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mc2 import collectives, devices
-from mc2.files import replacing
+from mc2.core import collectives, devices
+from mc2.core.files import replacing
+from mc2.layers.model_layers import AnyModel, Linear, Model, group_of, shard_of, whole_of
+from mc2.layers.quantized_layer import QuantizedLayer
 from mc2.lora.adapter import split_dims, whole_shapes
 from mc2.lora.injection import adapters_of, attach, select
 from mc2.lora.options import Options, checked_options
-from mc2.model_layers import AnyModel, Linear, Model, group_of, shard_of, whole_of
-from mc2.quantized_layer import QuantizedLayer
 
 VERSION = 1
 _CONFIG_KEY = "mc2.lora"

@@ -1,0 +1,1 @@
+"""The one linear, and the Functions and custom operators that wrap it."""

@@ -1,0 +1,122 @@
+"""The two linears as custom operators, which ``torch.compile`` keeps whole in its graphs. Eager calls skip them."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from mc2.autograd.gradients import column_gradients, row_gradients
+from mc2.core.config import Settings, turbo_config
+from mc2.ops import operations as ops
+from mc2.ops.operations import ParallelContext
+
+
+def linear(
+    is_column: bool, x: Tensor, weight: Tensor, bias: Tensor | None, group: ProcessGroup, sizes: Sequence[int] | None
+) -> Tensor:
+    x, w = ops.operands(x, weight.t())
+    if bias is not None:
+        ops.check_bias(bias, w)
+    keep = is_column and w.requires_grad and torch.is_grad_enabled() and not turbo_config.all_gather_recomputation
+    # The settings enter the graph as text, so a change recompiles it and backward follows its forward.
+    out, _ = _forward(
+        x, w.t(), is_column, keep, group.group_name, turbo_config._as_text, None if sizes is None else [*sizes]
+    )
+    return out if bias is None else out + bias.to(out.dtype)
+
+
+def _route(group: Any, settings: str, sizes: Sequence[int] | None) -> ParallelContext:
+    return ParallelContext(_resolve_process_group(group), _parse(settings), None if sizes is None else tuple(sizes))
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(settings: str) -> Settings:
+    return Settings(**json.loads(settings))
+
+
+@torch.library.custom_op("mc2::linear", mutates_args=())
+def _forward(
+    x: Tensor, weight: Tensor, is_column: bool, keep: bool, group: str, settings: str, sizes: Sequence[int] | None
+) -> tuple[Tensor, Tensor]:
+    """The output, and the gathered input or an empty tensor."""
+    route = _route(group, settings, sizes)
+    if not is_column:
+        return ops.matmul_scatter(x, weight.t(), route), x.new_empty(0)
+    out, gathered = ops.gather_matmul(x, weight.t(), route, keep)
+    return out, _or_empty(gathered, x)
+
+
+def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
+    """A custom operator cannot return None."""
+    return like.new_empty(0) if tensor is None else tensor
+
+
+@_forward.register_fake
+def _forward_shapes(
+    x: Tensor, weight: Tensor, is_column: bool, keep: bool, group: Any, settings: str, sizes: Sequence[int] | None
+) -> tuple[Tensor, Tensor]:
+    out = _result_like(x, weight.shape[0], is_column, group, sizes)
+    return out, x.new_empty(out.shape[:-1].numel(), x.shape[-1]) if keep else x.new_empty(0)
+
+
+def _result_like(x: Tensor, features: int, gathers: bool, name: Any, sizes: Sequence[int] | None) -> Tensor:
+    group = _resolve_process_group(name)
+    if sizes is None:
+        length = x.shape[0] * group.size() if gathers else x.shape[0] // group.size()
+    else:
+        length = sum(sizes) if gathers else sizes[group.rank()]
+    return x.new_empty(length, *x.shape[1:-1], features)
+
+
+@torch.library.custom_op("mc2::linear_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    is_column: bool,
+    group: str,
+    settings: str,
+    sizes: Sequence[int] | None,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the input and the weight, each empty if it is not needed."""
+    gradients = column_gradients if is_column else row_gradients
+    for_input, for_weight = gradients(grad, x, weight, _route(group, settings, sizes))
+    return _or_empty(for_input, grad), _or_empty(for_weight, grad)
+
+
+@_backward.register_fake
+def _backward_shapes(
+    grad: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    is_column: bool,
+    group: str,
+    settings: str,
+    sizes: Sequence[int] | None,
+) -> tuple[Tensor, Tensor]:
+    return (
+        grad.new_empty(0) if weight is None else _result_like(grad, weight.shape[1], not is_column, group, sizes),
+        grad.new_empty(0) if x is None else grad.new_empty(grad.shape[-1], x.shape[-1]),
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, ctx.is_column, keep, *ctx.route = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(
+        output[1] if keep else x if weight.requires_grad else None, weight if x.requires_grad else None
+    )
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    for_input, for_weight = _backward(grad, x, weight, ctx.is_column, *ctx.route)
+    return None if weight is None else for_input, None if x is None else for_weight, *[None] * 5
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

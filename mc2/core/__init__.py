@@ -1,0 +1,1 @@
+"""Types, settings and small utilities. Nothing here imports the rest of mc2."""

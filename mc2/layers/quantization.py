@@ -1,0 +1,49 @@
+"""``mc2.quantize``: frozen weights in eight bits (docs/quantization.md)."""
+
+import torch
+import torch.distributed as dist
+
+from mc2.core import eight_bit
+from mc2.layers.model_layers import AnyModel, Linear, group_of, parallel_linears
+from mc2.layers.quantized_layer import QuantizedLayer, quantized_class
+
+
+@torch.no_grad()
+def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
+    """Store the frozen weights of the column and row linears as ``"int8"`` or ``"fp8"``, in place, on every rank.
+
+    Each output channel gets a scale. Trainable weights and a tied output layer are left alone.
+    """
+    if kind not in eight_bit.KINDS:
+        raise ValueError(f"mc2: kind must be one of {', '.join(eight_bit.KINDS)}, not {kind!r}.")
+    frozen = [
+        linear
+        for linear in parallel_linears(model)
+        if not (linear.is_tied or linear.layer.weight.requires_grad or isinstance(linear.layer, QuantizedLayer))
+    ]
+    if not frozen:
+        raise ValueError(
+            "mc2: the model has nothing to quantize: no column or row linear has a frozen, wide, untied weight. "
+            "Freeze it first, with model.requires_grad_(False) or mc2.lora.inject."
+        )
+    try:
+        torch.ones(1, device=frozen[0].layer.weight.device).to(eight_bit.KINDS[kind]).float().cpu()
+    except RuntimeError as error:
+        raise ValueError(f"mc2: this device cannot convert to {kind} ({error}). Use int8.") from error
+    for linear in frozen:
+        _convert(linear, eight_bit.KINDS[kind])
+    return model
+
+
+def _convert(linear: Linear, dtype: torch.dtype) -> None:
+    layer, wide = linear.layer, linear.layer.weight
+    largest = eight_bit.largest_in_rows(wide)
+    if not linear.is_column:
+        # One scale for the whole of a channel keeps a checkpoint independent of the tensor-parallel size.
+        dist.all_reduce(largest.nan_to_num_(torch.inf, torch.inf), dist.ReduceOp.MAX, group_of(layer))
+    values, scale = eight_bit.quantize_rows(wide, dtype, largest)
+    layer.weight = torch.nn.Parameter(values, requires_grad=False)
+    vars(layer.weight).update({name: tag for name, tag in vars(wide).items() if not torch.is_tensor(tag)})
+    layer.register_buffer("weight_scale", scale.flatten())
+    layer.master_weight, layer.mc2_is_column, layer.mc2_is_gated = None, linear.is_column, linear.is_gated
+    layer.__class__ = quantized_class(layer.__class__)

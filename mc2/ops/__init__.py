@@ -1,0 +1,1 @@
+"""The operations, and the one door to the backends."""

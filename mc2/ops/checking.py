@@ -1,0 +1,122 @@
+"""``--mc2-check``: the ranks must agree on each call, and its result must agree with the reference."""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mc2.backends import reference
+from mc2.backends.pieces import multiply
+from mc2.core import collectives
+from mc2.core.call import GATHER, REFERENCE, SCATTER, BackendPlan, SharedCall
+from mc2.core.config import Settings
+
+# Past this many shapes the oldest is forgotten, and would merely be checked again.
+_MOST_SHAPES = 1024
+_checked: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[Any, ...], int]] = weakref.WeakKeyDictionary()
+
+
+def is_due(call: SharedCall, settings: Settings) -> bool:
+    """Whether this call is among the first of its shape and settings. It counts the call."""
+    counts = _checked.setdefault(call.group, {})
+    key = (call._replace(group=None), *_path_settings(settings).values())  # type: ignore[arg-type]
+    done = counts.get(key, 0)
+    if done >= settings.check:
+        return False
+    counts[key] = done + 1
+    if len(counts) > _MOST_SHAPES:
+        del counts[next(iter(counts))]
+    return True
+
+
+def _path_settings(settings: Settings) -> dict[str, Any]:
+    names = ("backend", "schedule", "chunks", "all_gather_recomputation", "check")
+    return {"tune": settings.tune is not None, **{name: getattr(settings, name) for name in names}}
+
+
+def confirm_agreement(call: SharedCall, settings: Settings) -> None:
+    mine = {
+        "call": call.describe(),
+        "rows of each rank": list(call.shards),
+        "inference": call.is_prefill,
+        "needs a weight gradient": call.keep_gathered or call.has_meanwhile,
+        **_path_settings(settings),
+    }
+    try:
+        everyone = collectives.share(mine, call.group, call.device)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"mc2 check: not every rank joined the check of {call.describe()}. A rank has died, or has another "
+            f"--mc2-check, or is running a shape that it has already checked. ({error})"
+        ) from error
+    for name in mine:
+        if any(other[name] != mine[name] for other in everyone):
+            views = "; ".join(f"rank {rank} has {other[name]}" for rank, other in enumerate(everyone))
+            raise RuntimeError(
+                f"mc2 check: the ranks disagree on {name!r} for {call.describe()}: {views}. "
+                "Give every rank of the group the same shapes and settings."
+            )
+
+
+def compare_with_reference(
+    call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, out: Tensor, gathered: Tensor | None
+) -> None:
+    """Raise on every rank if any rank's result is further from the reference than rounding explains."""
+    if plan == REFERENCE:
+        return
+    if call.op == GATHER:
+        x = reference.all_gather(call, x)
+    expected = multiply(x, w)
+    sizes = torch.stack([_row_norms(expected), _row_norms(x) * _row_norms(w).norm()], dim=1)
+    if call.op != GATHER:
+        reduce = reference.reduce_scatter if call.op == SCATTER else reference.all_reduce
+        expected, sizes = reduce(call, expected), reduce(call, sizes)
+    if call.quantized:
+        sizes[:, 0] += sizes[:, 1] / math.sqrt(max(call.k, 1))  # the reference rounds its dequantized operands
+    fault = _fault(out, expected, sizes, len(call.shards))
+    if gathered is not None and not torch.equal(gathered.view(torch.int8), x.view(torch.int8)):
+        fault = fault or "the gathered input differs"
+    faults = collectives.share(fault, call.group, call.device)
+    if any(faults):
+        where = "; ".join(f"on rank {rank} {fault}" for rank, fault in enumerate(faults) if fault)
+        raise RuntimeError(
+            f"mc2 check: backend {plan} differs from the reference for {call.describe()}: {where}. "
+            f"Choose another backend, such as --mc2-backend {'pipelined' if plan.backend == 'ascend' else 'reference'}."
+        )
+
+
+def _fault(out: Tensor, expected: Tensor, sizes: Tensor, world: int) -> str | None:
+    """Each row is judged alone, so that a wrong row of small values cannot hide among large ones.
+
+    ``sizes`` holds, for each row, the norms of the ranks' products and of their operands, each summed over the ranks.
+    Rounding grows with those, not with a result in which the terms may have cancelled.
+    """
+    if out.shape != expected.shape or out.dtype != expected.dtype:
+        return f"the result is {tuple(out.shape)} {out.dtype}, not {tuple(expected.shape)} {expected.dtype}"
+    error = _row_norms(_widen(out) - _widen(expected))
+    if out.is_floating_point():
+        limits = torch.finfo(out.dtype)
+        reduced_precision = out.dtype == torch.float32 and out.device.type != "cpu"  # TF32 or HF32 may be on
+        eps = torch.finfo(torch.float16).eps if reduced_precision else limits.eps
+        underflow = world * limits.tiny * limits.eps * math.sqrt(out.shape[1])
+        allowed = 4 * eps * sizes[:, 0] + 16 * torch.finfo(error.dtype).eps * sizes[:, 1] + underflow
+        # A row that may overflow, as happens under loss scaling, has no one right value.
+        comparable = _widen(expected).isfinite().all(dim=1) & (out.isfinite().all(dim=1) | (sizes[:, 0] < limits.max))
+        wrong = comparable & ~(error <= allowed)
+    else:
+        wrong = (out != expected).any(dim=1)
+    if not wrong.any():
+        return None
+    worst = (error / _row_norms(expected))[wrong].max()
+    return f"{int(wrong.sum())} of {len(wrong)} rows are wrong, with a relative error of up to {float(worst):.3g}"
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _row_norms(matrix: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(_widen(matrix), dim=1)

@@ -1,0 +1,64 @@
+"""The file of tuned plans (docs/speed.md gives the format)."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from mc2.core.call import ASCEND, REFERENCE, BackendPlan
+from mc2.core.files import replacing
+
+VERSION = 1
+
+
+def read(path: Path, machine: str, shape: str) -> BackendPlan | None:
+    """The stored plan, if there is one. A file that cannot be used raises ValueError."""
+    entry = _load(path)["plans"].get(machine, {}).get(shape)
+    return None if entry is None else _plan(entry)
+
+
+def add(path: Path, machine: str, shape: str, plan: BackendPlan, milliseconds: dict[str, float]) -> None:
+    """Store one plan, and keep whatever other groups have stored meanwhile."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock", timeout=60):
+        document = _load(path)
+        document["plans"].setdefault(machine, {})[shape] = {**plan._asdict(), "milliseconds": milliseconds}
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(document, indent=1) + "\n")
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes() if path.exists() else b""
+        document: Any = json.loads(content) if content.strip() else {"version": VERSION, "plans": {}}
+        if document["version"] == VERSION:
+            for shapes in document["plans"].values():
+                for entry in shapes.values():
+                    _plan(entry)
+            return document
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"the tuning file {path} is damaged or unreadable ({type(error).__name__}: {error}). "
+            "Repair it, delete it to tune afresh, or name another file."
+        ) from error
+    raise ValueError(
+        f"the tuning file {path} has format version {document['version']!r}, and this mc2 reads version {VERSION}. "
+        "Upgrade mc2, or name another file."
+    )
+
+
+def _plan(entry: dict[str, Any]) -> BackendPlan:
+    plan = BackendPlan(entry["backend"], entry["schedule"], entry["chunks"])
+    is_pipelined = plan.backend == "pipelined" and plan.schedule in ("direct", "collective", "serial")
+    if plan in (ASCEND, REFERENCE):
+        return plan
+    if (
+        is_pipelined
+        and type(plan.chunks) is int
+        and plan.chunks >= 1
+        and (plan.schedule != "serial" or plan.chunks == 1)
+    ):
+        return plan
+    raise ValueError(f"{entry} is not a plan")

@@ -1,0 +1,77 @@
+"""Follows a job while mc2 is enabled, to log the report once and to run ``--mc2-profile``."""
+
+import atexit
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from mc2.core.call import ALL_REDUCE
+from mc2.core.config import current_settings
+from mc2.core.log import global_rank, logger
+from mc2.ops.profiling import profile
+from mc2.ops.reporting import report
+
+WITHOUT_SEQUENCE_PARALLEL = (
+    "sequence parallelism is off, so only the all-reduces of row layers and frozen column layers are overlapped. "
+    "Add --sequence-parallel to fuse every linear."
+)
+_NO_CALLS = (
+    "No call reached Megatron's ColumnParallelLinear or RowParallelLinear. "
+    "TransformerEngine's linears bypass them: add --spec mc2.spec gpt_layer_spec, or --transformer-impl local."
+)
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._steps = 0
+        self._optimizer: int | None = None
+        self._profile: ExitStack | None = None
+        self._rank = global_rank()
+        self._hook = register_optimizer_step_post_hook(self._after_step)
+        atexit.register(self._at_exit)
+
+    def close(self) -> None:
+        self._hook.remove()
+        atexit.unregister(self._at_exit)
+        self._end_profile()
+
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        # One of Megatron's steps can run several torch optimizers.
+        self._optimizer = self._optimizer or id(optimizer)
+        if id(optimizer) != self._optimizer:
+            return
+        self._steps += 1
+        settings = current_settings()
+        if self._steps == 1:
+            self._log_report()
+            if settings.profile is not None:
+                self._profile = ExitStack()
+                self._profile.enter_context(profile(settings.profile))
+        elif self._steps > settings.profile_steps:
+            self._end_profile()
+
+    def _at_exit(self) -> None:
+        self._end_profile()
+        crashed = hasattr(sys, "last_value")
+        if self._steps == 0 and self._rank == 0 and not crashed:
+            self._log_report()
+            if current_settings().profile is not None:
+                logger.warning("no profile was written: it starts after the first optimizer step, and none ran.")
+
+    def _end_profile(self) -> None:
+        if self._profile is not None:
+            self._profile.close()
+
+    def _log_report(self) -> None:
+        if global_rank() != 0:
+            return
+        paths = report()
+        if any(entry.operation == ALL_REDUCE for entry in paths):
+            logger.warning(WITHOUT_SEQUENCE_PARALLEL)
+        if paths.fused_calls:
+            logger.info("the paths taken on rank 0:\n%s", paths)
+        else:
+            reasons = "; ".join(dict.fromkeys(entry.reason for entry in paths))
+            logger.warning("no layer was fused. %s", f"The reasons: {reasons}.\n{paths}" if paths else _NO_CALLS)

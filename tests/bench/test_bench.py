@@ -1,0 +1,93 @@
+"""mc2 bench: that it runs and reports. Speed itself is never asserted."""
+
+import argparse
+import json
+import subprocess
+
+import pytest
+import torch
+
+from mc2.bench import link, memory, results
+from mc2.bench.shapes import MODELS, Shape, parse_shape
+from tests.support import models
+from tests.support.commands import MC2, run, succeeded
+from tests.support.pool import on_ranks
+
+QUICK = [*MC2, "bench", "--device", "cpu", "--repeats", "2", "--shape", "32x16x8"]
+
+
+def test_bench_writes_a_table_json_and_a_chart(tmp_path):
+    outputs = ["--json", tmp_path / "results.json", "--chart", tmp_path / "chart.png"]
+    result = succeeded(run([*QUICK, "--cases", "ops", "layers", "step", "--seq-length", "2", *outputs]))
+    document = json.loads((tmp_path / "results.json").read_text())
+    assert (document["version"], document["device"], document["ranks"], len(document["cases"])) == (1, "cpu", 2, 8)
+    for case in document["cases"]:
+        parts = [] if "GPT" in case["name"] else ["GEMM alone", "transfer alone"]
+        assert list(case["contenders"]) == [*parts, "stock", "serial", "chunked", "mc2"]
+        stock, ours = case["contenders"]["stock"], case["contenders"]["mc2"]
+        assert 0 < ours["quartiles_ms"][0] <= ours["median_ms"] <= ours["quartiles_ms"][1]
+        assert ours["saved_bytes"] <= stock["saved_bytes"]
+        assert f"{case['name']}: {case['shape']}" in result.stdout
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_each_further_case_has_its_own_yardstick():
+    result = succeeded(run([*QUICK, "--cases", "lora", "all-reduce", "uneven", "quantized"]))
+    assert "matmul_all_reduce: 32x16x8" in result.stdout
+    for yardstick in ("mc2, no adapter", "mc2, padded", "16-bit transfer alone"):
+        assert result.stdout.count(f'x the speed of "{yardstick}"') == 2
+
+
+def test_link_limits_only_a_private_loopback():
+    with pytest.raises(RuntimeError, match="not in a private network namespace"):
+        link.set_rate(1e9)
+    result = run([*QUICK, "--cases", "ops", "--link", "500mbit"])
+    if "--link needs" in result.stderr:
+        pytest.skip(result.stderr)
+    assert "link 0.5 Gbit/s" in succeeded(result).stdout
+    outside = subprocess.run(
+        ["tc", "qdisc", "show", "dev", "lo"], capture_output=True, env={"PATH": link._PATH}, check=True
+    )
+    assert b"tbf" not in outside.stdout
+
+
+def test_link_says_what_is_missing(monkeypatch):
+    monkeypatch.setattr(link, "_PATH", "")
+    with pytest.raises(SystemExit, match=r"`unshare` command\. Install util-linux"):
+        link.enter_private_namespace([])
+
+
+def test_rates_and_shapes_are_read_as_people_type_them():
+    assert link.parse_link("1gbit") == link.parse_link(" 1000 Mbit/s") == link.Link(rate=1e9)
+    assert link.parse_link(".75x") == link.Link(ratio=0.75)
+    assert (
+        parse_shape("8x4x2") == parse_shape("8 \N{MULTIPLICATION SIGN} 4X2") == parse_shape("8,4,2") == Shape(8, 4, 2)
+    )
+    for parse, text in [(link.parse_link, t) for t in ("1", "0x", "1gbit; ls")] + [(parse_shape, "8x0x2")]:
+        with pytest.raises(argparse.ArgumentTypeError, match="such as"):
+            parse(text)
+
+
+def test_a_named_models_linears():
+    shapes = [str(shape) for _, shape in MODELS["llama2-70b"].linears(8)]
+    assert shapes == ["4096x8192x1280", "4096x1024x8192", "4096x8192x7168", "4096x3584x8192"]
+
+
+def test_efficiency_is_measured_against_the_serial_pair_not_against_stock():
+    times = {"GEMM alone": 100, "stock": 300, "serial": 200, "mc2": 120, "mc2, padded": 180}
+    contenders = {name: {"median_ms": ms} for name, ms in times.items()}
+    results.add_ratios(contenders)
+    assert contenders["mc2"] == {"median_ms": 120, "speedup": 2.5, "overlap_efficiency": 0.8}
+    assert contenders["mc2, padded"]["mc2_speedup"] == 1.5
+
+
+@on_ranks(1, cpu_only=True)
+def test_peak_memory_counts_what_is_alive_at_once():
+    models.start()
+    x = torch.ones(1000, requires_grad=True)
+
+    def work():
+        for _ in range(3):
+            (x.view(10, 100) + 1).sin()
+
+    assert memory.measure_memory(work, x.device)[0] == 8000

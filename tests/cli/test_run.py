@@ -1,0 +1,92 @@
+"""mc2 run."""
+
+import re
+import sys
+
+import pytest
+
+from tests.support.commands import MC2, ROOT, run, run_as_ranks, succeeded
+
+SCRIPT = ROOT / "examples" / "train_core_gpt.py"
+
+
+def losses(result):
+    found = [float(loss) for loss in re.findall(r"loss (\S+)", succeeded(result).stdout)]
+    assert len(found) == 5
+    return found
+
+
+@pytest.mark.megatron
+def test_the_flag_fuses_a_script_that_has_never_heard_of_it(tmp_path):
+    stock, _ = run_as_ranks(2, [*MC2, "run", SCRIPT])
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    flags = ["--use-mc2", "--mc2-chunks=3", "--mc2-profile", tmp_path, "--mc2-profile-steps", "2"]
+    fused = run([*torchrun, "-m", "mc2", "run", SCRIPT, *flags, "--steps", "5"])
+    assert losses(fused) == pytest.approx(losses(stock), rel=1e-5)
+    assert "mc2:" not in stock.stderr
+    assert fused.stderr.count("mc2: the paths taken") == 1
+    assert " x3)" in fused.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["rank0.json", "rank1.json"]
+    assert re.search(r"all_gather_matmul 256x128x192 .*\)\s+4\s", fused.stdout)  # two layers, two steps
+
+
+@pytest.mark.parametrize(
+    ("world", "flags", "message"),
+    [
+        (1, [], r"no layer was fused.*--tensor-model-parallel-size"),
+        (2, ["--no-sequence-parallel"], "--sequence-parallel"),
+    ],
+)
+def test_a_job_that_cannot_be_fused_is_told_the_mend(world, flags, message):
+    result = run_as_ranks(world, [*MC2, "run", SCRIPT, "--use-mc2", *flags])[0]
+    assert losses(result)
+    assert re.search(message, result.stderr)
+
+
+def test_a_script_sees_its_own_arguments_folder_and_exit_status(tmp_path):
+    (tmp_path / "neighbour.py").write_text("")
+    script = tmp_path / "my script.py"
+    script.write_text("import sys, neighbour\nprint(__name__, sys.argv[1:], 'megatron' in sys.modules)\nsys.exit(7)")
+    words = ["--use", "a $b; 'c'", "-h", "--mc", "", "--", "-1"]
+    result = run(
+        [*MC2, "run", script, words[0], "--use-mc2", words[1], "--no-mc2-all-gather-recomputation", *words[2:]]
+    )
+    assert (result.returncode, result.stdout) == (7, f"__main__ {words} False\n")
+
+
+def test_layers_that_bypass_megatrons_are_named_and_the_report_comes_at_exit(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch, megatron.core\n"
+        "class TERowParallelLinear(torch.nn.Module): config = None\n"
+        "torch.nn.Module().linear_fc2 = TERowParallelLinear()\n"
+    )
+    result = succeeded(run([*MC2, "run", "-m", "job", "--use-mc2"], path=[tmp_path]))
+    assert "TERowParallelLinear (linear_fc2) is not one of Megatron's own" in result.stderr
+    assert re.search("no layer was fused.*--transformer-impl local", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "name the script"),
+        (["absent.py"], "no script 'absent.py'"),
+        ([SCRIPT, "--mc2-chunk", "2"], "Did you mean --mc2-chunks?"),
+        ([SCRIPT, "--mc2-chunks", "0"], "must be a whole number of 1 or more"),
+        ([SCRIPT, "--use-mc2", "--use-ascend-coc"], "Drop --use-ascend-coc"),
+    ],
+)
+def test_a_bad_command_line_names_the_mend(words, message, capsys):
+    from mc2.cli import main
+
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", *map(str, words)])
+    assert message in capsys.readouterr().err
+
+
+def test_importing_and_enabling_mc2_leave_torch_alone():
+    program = (
+        "import sys, torch; before = torch.cuda.current_device, torch.empty\n"
+        "import mc2; assert not {'megatron', 'torch_npu'} & set(sys.modules)\n"
+        "mc2.enable(); assert before == (torch.cuda.current_device, torch.empty)"
+    )
+    succeeded(run([sys.executable, "-c", program], TORCH_DEVICE_BACKEND_AUTOLOAD="0"))

@@ -1,0 +1,82 @@
+"""Settings, their flags and their table in the docs."""
+
+import argparse
+import dataclasses
+from unittest import mock
+
+import pytest
+
+import mc2
+from mc2.core.arguments import flag_of
+from mc2.core.config import Settings
+from mc2.core.log import logger
+from tests.support.commands import ROOT
+from tests.support.pool import on_ranks
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("backend", "npu", "one of auto, ascend, pipelined, reference, not 'npu'"),
+        ("backend", None, "one of"),
+        ("chunks", 0, "1 or more"),
+        ("chunks", True, "whole number"),
+        ("chunks", 2.0, "whole number"),
+        ("check", -1, "0 or more"),
+        ("all_gather_recomputation", "false", "True or False"),
+        ("tune", "", "a path"),
+        ("chunk", 2, "no setting 'chunk'. Its settings are: backend"),
+    ],
+)
+def test_a_bad_setting_changes_nothing(name, value, message):
+    before = repr(mc2.turbo_config)
+    with pytest.raises(ValueError, match=message):
+        setattr(mc2.turbo_config, name, value)
+    with pytest.raises(ValueError, match=message):
+        mc2.enable(schedule="direct", **{name: value})
+    assert repr(mc2.turbo_config) == before
+
+
+def test_override_nests_and_restores_after_an_error():
+    with mc2.turbo_config.override(chunks=2):
+        with pytest.raises(KeyError), mc2.turbo_config.override(backend="reference"):
+            assert (mc2.turbo_config.backend, mc2.turbo_config.chunks) == ("reference", 2)
+            raise KeyError
+        assert (mc2.turbo_config.backend, mc2.turbo_config.chunks) == ("auto", 2)
+    assert mc2.turbo_config.chunks is None
+
+
+@on_ranks(1)
+@pytest.mark.parametrize(
+    ("flags", "job", "enabled", "warning"),
+    [
+        ([], {}, False, None),
+        (["--use-mc2"], {"tensor_model_parallel_size": 2, "sequence_parallel": True}, True, None),
+        (["--use-mc2"], {"tensor_model_parallel_size": 1, "sequence_parallel": False}, True, "--tensor-model-parallel"),
+        (["--use-mc2"], {"tensor_model_parallel_size": 2, "sequence_parallel": False}, True, "--sequence-parallel"),
+    ],
+)
+def test_initializing_from_arguments(flags, job, enabled, warning):
+    from megatron.core.tensor_parallel import RowParallelLinear
+
+    stock = RowParallelLinear.forward
+    mc2.turbo_config.chunks = 7
+    words = [*flags, "--mc2-backend", "pipelined", "--no-mc2-all-gather-recomputation"]
+    with mock.patch.object(logger, "warning") as warn:
+        mc2.initialize_cfg_from_args(
+            mc2.add_arguments(argparse.ArgumentParser()).parse_args(words, argparse.Namespace(**job))
+        )
+    settings = mc2.turbo_config
+    assert (settings.backend, settings.all_gather_recomputation, settings.chunks) == ("pipelined", False, 7)
+    assert (RowParallelLinear.forward is not stock) == enabled
+    assert warning in str(warn.call_args) if warning else not warn.called
+
+
+def test_the_docs_table_follows_the_settings():
+    page = (ROOT / "docs" / "usage.md").read_text()
+    for field in dataclasses.fields(Settings):
+        default = "unset" if field.default is None else f"`{field.default}`"
+        row = (
+            f"| `{flag_of(field.name)}` | {field.metadata['kind'].expects} | {default} | {field.metadata['meaning']} |"
+        )
+        assert row in page

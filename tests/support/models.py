@@ -1,0 +1,267 @@
+"""Small real Megatron models, and a training loop made of Megatron's own DDP, optimizers and schedules."""
+
+import gc
+import inspect
+import os
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.checkpoint import filesystem
+
+from tests.support.pool import device
+
+HIDDEN, LENGTH, BATCH, VOCABULARY = 32, 16, 2, 64
+
+LLAMA = {
+    "gated_linear_unit": True,
+    "activation_func": F.silu,
+    "num_query_groups": 4,
+    "normalization": "RMSNorm",
+    "add_bias_linear": False,
+}
+MOE = {
+    "num_moe_experts": 4,
+    "moe_router_topk": 2,
+    "moe_ffn_hidden_size": 16,
+    "moe_shared_expert_intermediate_size": 16,
+    "moe_token_dispatcher_type": "alltoall",
+    "add_bias_linear": False,
+}
+FAMILIES = {
+    "gpt": {},
+    "llama": LLAMA,
+    "bert": {},
+    "t5": {},
+    "moe": MOE,
+    "moe-overlap": {**MOE, "moe_shared_expert_overlap": True},
+    "prompt": {},
+}
+_layout = None
+
+
+def start(tp=None, pp=1, ep=1):
+    """Set Megatron's groups up, unless the last test left the same ones."""
+    global _layout
+    from megatron.core import parallel_state, tensor_parallel
+
+    layout = (tp or dist.get_world_size(), pp, ep)
+    if layout != _layout:
+        parallel_state.destroy_model_parallel()
+        # Megatron only forgets its groups, and each one that lives on has a thread that polls.
+        groups = dist.distributed_c10d._world.pg_map
+        for group in [group for group in groups if group is not dist.group.WORLD]:
+            dist.destroy_process_group(group)
+        gc.collect()
+        for name in ("_EMBEDDING_GLOBAL_RANKS", "_POSITION_EMBEDDING_GLOBAL_RANKS"):  # 0.12 leaves these behind
+            setattr(parallel_state, name, None)
+        parallel_state.initialize_model_parallel(
+            layout[0], pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=1 if ep > 1 else None
+        )
+        _layout = layout
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def config(dtype=torch.float32, **options):
+    from megatron.core.transformer import TransformerConfig
+
+    tp, pp, ep = _layout
+    defaults = {
+        "num_layers": 2,
+        "hidden_size": HIDDEN,
+        "num_attention_heads": 8,
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": pp,
+        "expert_model_parallel_size": ep,
+        "expert_tensor_parallel_size": 1 if ep > 1 else tp,  # gloo cannot gather the uneven tokens of both at once
+        "sequence_parallel": tp > 1,
+        "use_cpu_initialization": True,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "init_method_std": 0.1,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+    }
+    return TransformerConfig(**{**defaults, **options})
+
+
+def build(family="gpt", seed=0, spec=None, **options):
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.enums import ModelType
+
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+    settings = config(**{**FAMILIES[family], **options})
+    if family == "bert":
+        model = _bert(settings)
+    elif family == "t5":
+        model = _t5(settings)
+    else:
+        from megatron.core.models.gpt import GPTModel
+        from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+
+        model = GPTModel(
+            settings,
+            spec or get_gpt_layer_local_spec(settings.num_moe_experts, normalization=settings.normalization),
+            VOCABULARY,
+            LENGTH,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            position_embedding_type="rope" if family == "llama" else "learned_absolute",
+            share_embeddings_and_output_weights=family == "gpt" and settings.pipeline_model_parallel_size == 1,
+        )
+    for name, parameter in model.named_parameters():
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+        if name.endswith("bias"):
+            torch.nn.init.constant_(parameter, 0.05)  # a zero bias hides faults
+    if family == "prompt":
+        model.requires_grad_(False)
+        positions = LENGTH // _layout[0] if settings.sequence_parallel else LENGTH
+        model.prompt = torch.nn.Parameter(torch.randn(positions, 1, HIDDEN) / 10)
+        model.embedding.register_forward_hook(lambda module, inputs, embedded: embedded + model.prompt)
+    model.family, model.model_type = family, ModelType.encoder_or_decoder
+    return model.to(device(), settings.params_dtype)
+
+
+def _bert(settings):
+    from megatron.core.models.bert import bert_lm_head
+    from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
+    from megatron.core.models.bert.bert_model import BertModel
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    bert_lm_head.LNImpl = WrappedTorchNorm
+    return BertModel(settings, 0, bert_layer_local_spec, VOCABULARY, LENGTH, add_binary_head=False)
+
+
+def _t5(settings):
+    from megatron.core.models.T5 import T5Model, t5_spec
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    vars(t5_spec).setdefault("TENorm", WrappedTorchNorm)  # 0.12 names it even without TransformerEngine
+    encoder, decoder = t5_spec.get_t5_encoder_with_local_block_spec(1), t5_spec.get_t5_decoder_with_local_block_spec(1)
+    return T5Model(settings, settings, encoder, decoder, VOCABULARY, LENGTH)
+
+
+def tokens(seed=0):
+    return torch.randint(VOCABULARY, (BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(seed)).to(device())
+
+
+def token_losses(model, batch):
+    family = getattr(model, "module", model).family
+    inputs, labels = batch[:, :-1], batch[:, 1:]
+    positions = torch.arange(LENGTH, device=device()).expand(BATCH, -1)
+    future = (positions[0, None] > positions[0, :, None]).expand(BATCH, 1, -1, -1)
+    if family == "bert":
+        return model(inputs, torch.ones_like(inputs), lm_labels=labels)[0]
+    if family == "t5":
+        return model(inputs.flip(1), inputs, future & False, future, future & False, lm_labels=labels)
+    return model(inputs, positions, future, labels=labels)
+
+
+def gradients(model, batch):
+    """The loss and every gradient of one pass with no DDP. Those tagged sequence_parallel are summed."""
+    from megatron.core import parallel_state
+
+    model.zero_grad()
+    loss = token_losses(model, batch).mean()
+    loss.backward()
+    found = {name: p for name, p in model.named_parameters() if p.grad is not None}
+    for parameter in found.values():
+        if model.config.sequence_parallel and getattr(parameter, "sequence_parallel", False):
+            dist.all_reduce(parameter.grad, group=parallel_state.get_tensor_model_parallel_group())
+    return {"loss": loss.detach(), **{name: parameter.grad for name, parameter in found.items()}}
+
+
+class Trainer:
+    def __init__(self, model, overlap=False, distributed_optimizer=False, lr=1e-2):
+        from megatron.core import distributed, optimizer
+
+        self.model, settings = model, model.config
+        ddp_config = distributed.DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=overlap,
+            use_distributed_optimizer=distributed_optimizer,
+            bucket_size=2000 if overlap else None,
+        )
+        self.ddp = distributed.DistributedDataParallel(settings, ddp_config, model)
+        settings.finalize_model_grads_func = distributed.finalize_model_grads
+        settings.no_sync_func = self.ddp.no_sync if overlap else None
+        # Adam would blow up the rounding noise in a gradient that should be zero, such as the key bias's.
+        optimizer_config = optimizer.OptimizerConfig(
+            lr=lr,
+            adam_eps=1e-2,
+            clip_grad=1.0,
+            bf16=settings.bf16,
+            params_dtype=settings.params_dtype,
+            use_distributed_optimizer=distributed_optimizer,
+        )
+        self.optimizer = optimizer.get_megatron_optimizer(optimizer_config, [self.ddp])
+
+    def step(self, seed):
+        """The losses, the gradient norm and every gradient of one step of two microbatches."""
+        from megatron.core import parallel_state
+        from megatron.core.pipeline_parallel import get_forward_backward_func
+
+        def forward_step(batches, model):
+            return token_losses(model, next(batches)), lambda out: (out.mean().clone(), {"loss": out.mean().detach()})
+
+        self.ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        first = 100 * seed + 10 * parallel_state.get_data_parallel_rank()
+        schedule = get_forward_backward_func()
+        lengths = {"seq_length": LENGTH, "decoder_seq_length": LENGTH}
+        losses = schedule(
+            forward_step_func=forward_step,
+            data_iterator=iter([tokens(first), tokens(first + 1)]),
+            model=[self.ddp],
+            num_microbatches=2,
+            micro_batch_size=BATCH,
+            **{name: value for name, value in lengths.items() if name in inspect.signature(schedule).parameters},
+        )
+        record = {name: p.main_grad.clone() for name, p in self.model.named_parameters() if p.requires_grad}
+        _, norm, _ = self.optimizer.step()
+        return {"norm": torch.as_tensor(norm).cpu(), **{f"loss {i}": x["loss"] for i, x in enumerate(losses)}, **record}
+
+    def run(self, steps=range(3)):
+        return {f"step {seed}: {name}": value for seed in steps for name, value in self.step(seed).items()}
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp_min(1e-30))
+
+
+def assert_agree(actual, expected, tolerance=1e-5):
+    assert actual.keys() == expected.keys()
+    assert expected
+    errors = {name: relative_error(actual[name].cpu(), expected[name].cpu()) for name in expected}
+    too_large = {name: error for name, error in errors.items() if not error <= tolerance}
+    assert not too_large, too_large
+
+
+def metadata():
+    """What sharded_state_dict needs from 0.16 on."""
+    from megatron.core import parallel_state
+
+    return {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+
+
+def save_checkpoint(model, folder):
+    from megatron.core import __version__, dist_checkpointing
+
+    if __version__.startswith("0.12") and hasattr(filesystem, "SerializationFormat"):  # its writer predates this torch
+        from megatron.core.dist_checkpointing.strategies import filesystem_async as writer
+
+        writer._write_item = partial(
+            filesystem._write_item, serialization_format=filesystem.SerializationFormat.TORCH_SAVE
+        )
+    os.makedirs(folder, exist_ok=True)
+    dist_checkpointing.save(model.sharded_state_dict(metadata=metadata()), str(folder))
+
+
+def load_checkpoint(model, folder):
+    from megatron.core import dist_checkpointing
+
+    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(metadata=metadata()), str(folder)))
