@@ -7,7 +7,7 @@ from typing import Any
 from filelock import FileLock
 
 from mc2.core.call import ASCEND, REFERENCE, BackendPlan
-from mc2.core.files import replacing
+from mc2.core.files import check_regular, replacing
 
 VERSION = 1
 
@@ -31,6 +31,7 @@ def add(path: Path, machine: str, shape: str, plan: BackendPlan, milliseconds: d
 
 def _load(path: Path) -> dict[str, Any]:
     try:
+        check_regular(path)
         content = path.read_bytes() if path.exists() else b""
         document: Any = json.loads(content) if content.strip() else {"version": VERSION, "plans": {}}
         if document["version"] == VERSION:

@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 from mc2.core import ranges
 from mc2.core.call import ALL_REDUCE, GATHER, BackendPlan, SharedCall
-from mc2.core.files import replacing
+from mc2.core.files import replacing, user_path
 from mc2.core.log import global_rank, logger
 
 
@@ -76,7 +76,7 @@ def profile(directory: str | os.PathLike[str] = "mc2-profile") -> Iterator[Any]:
     """
     if ranges.observer is not None:
         raise RuntimeError("mc2: a profile is already running. End it first, or drop --mc2-profile.")
-    Path(directory).mkdir(parents=True, exist_ok=True)
+    user_path(directory).mkdir(parents=True, exist_ok=True)
     timings, rank = _Timings(), global_rank()
     with _profiler() as profiler:
         ranges.observer = timings.observe

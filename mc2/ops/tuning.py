@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from mc2.backends import pipelined
-from mc2.core import collectives, devices
+from mc2.core import collectives, devices, files
 from mc2.core.call import ASCEND, REFERENCE, BackendPlan, SharedCall, dtype_name
 from mc2.core.config import Settings
 from mc2.core.log import logger
@@ -41,7 +41,7 @@ def tuned_plan(
     key = (file, call.op, rows, call.k, call.n, call.dtype, call.quantized, call.device.type, by_rule == ASCEND)
     if key not in agreed:
         shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {dtype_name(call.dtype, call.quantized)}"
-        agreed[key] = _agree(call, Path(file), shape, by_rule, execute)
+        agreed[key] = _agree(call, files.user_path(file), shape, by_rule, execute)
     return agreed[key], "the fastest when tuned"
 
 

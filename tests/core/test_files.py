@@ -1,0 +1,61 @@
+"""Paths as people type them, and what a rewritten file keeps."""
+
+import os
+import stat
+
+import pytest
+
+import mc2
+from mc2.core import files
+from tests.support.pool import on_ranks
+from tests.support.unsharded import Case
+
+
+def write(path, text="new"):
+    with files.replacing(path) as draft:
+        draft.write_text(text)
+
+
+def test_a_rewritten_file_keeps_its_mode_and_its_link(tmp_path):
+    file, link = tmp_path / ("x" * 255), tmp_path / "link"
+    file.write_text("old")
+    file.chmod(0o600)
+    link.symlink_to(file)
+    with pytest.raises(KeyError), files.replacing(link) as draft:
+        draft.write_text("half")
+        assert stat.S_IMODE(draft.parent.stat().st_mode) == 0o700
+        raise KeyError
+    assert file.read_text() == "old"
+    write(link)
+    assert (file.read_text(), stat.S_IMODE(file.stat().st_mode), link.is_symlink()) == ("new", 0o600, True)
+    assert set(tmp_path.iterdir()) == {file, link}
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    (tmp_path / "link").symlink_to("fifo")
+    (tmp_path / "file").touch()
+    for name, message in {"fifo": "a pipe", "link": "a pipe", ".": "is a folder", "file/a/b": "not a folder"}.items():
+        with pytest.raises(OSError, match=message):
+            write(tmp_path / name)
+    assert (tmp_path / "link").is_fifo()
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
+def test_a_read_only_file_is_not_replaced(tmp_path):
+    (tmp_path / "file").touch(0o444)
+    (tmp_path / "folder").mkdir(0o555)
+    for name in ("file", "folder/new/file"):
+        with pytest.raises(PermissionError, match="read-only"):
+            write(tmp_path / name)
+
+
+@on_ranks(2, cpu_only=True)
+def test_a_tilde_is_the_home_folder(tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(tmp_path))
+        patch.chdir(tmp_path)
+        with mc2.turbo_config.override(tune="~/plans.json"), mc2.profile("~/traces"):
+            Case("column", trains="").check()
+    assert {path.name for path in tmp_path.iterdir()} - {"plans.json.lock"} == {"plans.json", "traces"}
+    assert list((tmp_path / "traces").glob("rank*.json"))
