@@ -1,156 +1,36 @@
-"""A torch_npu that computes over gloo, and refuses whatever the vendor's operators refuse.
+"""The two ways to use the torch_npu double in tests/support/npu/.
 
-Its limits are written out from the vendor's documents, and share nothing with mc2's.
+``installed()`` lends this process the fused operators and HCCL's refusals, and the tensors stay on the CPU.
+A program started with ``PATH`` on its PYTHONPATH finds a whole NPU. MindSpeed also needs ``ENVIRONMENT``.
 """
 
 import contextlib
-import os
 import sys
-import types
+from pathlib import Path
 from unittest import mock
 
-import torch
 import torch.distributed as dist
 
 from mc2.backends import ascend_limits
+from tests.support.npu.torch_npu import _hccl
+from tests.support.npu.torch_npu._fused import Double
+from tests.support.npu.torch_npu._rules import A2, A3, ASCEND_950, FIRST_910, Refused
 
-A2, A3, ASCEND_950, FIRST_910 = 223, 253, 260, 104
-HALVES = (torch.float16, torch.bfloat16)
+__all__ = ["A2", "A3", "ASCEND_950", "ENVIRONMENT", "FIRST_910", "PATH", "Refused", "installed"]
 
-
-class Refused(RuntimeError):
-    pass
-
-
-def require(condition, rule):
-    if not condition:
-        raise Refused(rule)
-
-
-class Double(types.ModuleType):
-    def __init__(self, soc, fault):
-        super().__init__("torch_npu")
-        self.soc, self.fault = soc, fault
-        self.npu = types.SimpleNamespace(get_soc_version=lambda: soc)
-        self.npu.utils = types.SimpleNamespace(get_cann_version=lambda: self.cann)
-        self.cann, self.hccl_config = "8.3.RC1", {}
-        self.calls = []
-        self.generation = 0  # reinit_process_group gives every communicator a new name
-        self._groups, self._used, self._modes = {}, set(), {}
-
-    def communicator(self, group):
-        def get_hccl_comm_name(rankid, *, init_comm=True):
-            require(rankid == dist.get_rank(), "the argument is the global rank")
-            name = f"{group.group_name}/{self.generation}"
-            self._groups[name] = group
-            return name
-
-        options = types.SimpleNamespace(hccl_config=self.hccl_config)
-        return types.SimpleNamespace(get_hccl_comm_name=get_hccl_comm_name, options=options)
-
-    def _group(self, hcom, comm_mode=None):
-        require(isinstance(hcom, str) and hcom.endswith(f"/{self.generation}"), "no such communicator")
-        group = self._groups[hcom]
-        self._used = {used for used in self._used if used in dist.distributed_c10d._world.pg_map} | {group}
-        require(self.soc != A2 or len(self._used) == 1, "one communicator on A2")
-        require(self._modes.setdefault(hcom, comm_mode) == comm_mode, "two modes on a communicator are undocumented")
-        if comm_mode is not None:
-            buffer = self.hccl_config.get("hccl_buffer_size", int(os.environ.get("HCCL_BUFFSIZE", 200)))
-            require(comm_mode == "aiv" and self.soc in (A2, A3) and group.size() <= 8, "comm_mode")
-            require(buffer >= 200 and self.cann >= "8.3", "aiv needs a 200 MiB buffer and the V2 kernels")
-        return group
-
-    def _admit(self, x, w, hcom, world_size, bias, comm_turn, comm_mode=None, **int8):
-        """The group, the operands in fp32, and the dtype of the output."""
-        group = self._group(hcom, comm_mode)
-        sizes = (2, 4, 8) if self.soc == A2 else (2, 4, 8, 16, 32) if self.soc in (A3, ASCEND_950) else ()
-        require(world_size in sizes and world_size == group.size(), "world_size")
-        require_matrices(x, w)
-        require(256 <= x.shape[1] < 65535, "k")
-        require(bias is None and comm_turn == 0, "bias, comm_turn")
-        if x.dtype == torch.int8:
-            return group, *self._admit_int8(x, w, comm_mode, **int8)
-        require(x.dtype in HALVES and all(value is None for value in int8.values()), "dtype")
-        return group, x.float(), w.float(), x.dtype
-
-    def _admit_int8(self, x, w, comm_mode, x1_scale=None, x2_scale=None, output_dtype=None):
-        require(comm_mode == "aiv", "int8 needs aiv")
-        for scale, shape in ((x1_scale, (x.shape[0], 1)), (x2_scale, (1, w.shape[1]))):
-            require(scale.shape == shape and scale.dtype == torch.float32 and scale.is_contiguous(), "scale")
-        require(output_dtype in (None, *HALVES), "output_dtype")
-        return x * x1_scale, w * x2_scale, output_dtype or torch.bfloat16
-
-    def npu_all_gather_base_mm(
-        self, x, x2, hcom, world_size, /, *, bias=None, gather_index=0, gather_output=True, comm_turn=0, **int8
-    ):
-        group, wide, w, dtype = self._admit(x, x2, hcom, world_size, bias, comm_turn, **int8)
-        require(gather_index == 0 and (gather_output or int8.get("comm_mode") != "aiv"), "gather_index, gather_output")
-        self.calls.append(("int8 gather" if x.dtype == torch.int8 else "gather", gather_output))
-        out = (self._gathered(wide, group) @ w).to(dtype)
-        return out, self._gathered(x, group) if gather_output else x.new_empty(0)
-
-    def _gathered(self, x, group):
-        shards = [torch.empty_like(x) for _ in range(group.size())]
-        dist.all_gather(shards, x, group=group)
-        if self.fault == "swap":
-            shards[0], shards[1] = shards[1], shards[0]
-        return torch.cat(shards)
-
-    def npu_mm_reduce_scatter_base(
-        self, x, x2, hcom, world_size, /, *, reduce_op="sum", bias=None, comm_turn=0, **int8
-    ):
-        group, wide, w, dtype = self._admit(x, x2, hcom, world_size, bias, comm_turn, **int8)
-        require(reduce_op == "sum" and x.shape[0] % world_size == 0, "reduce_op, m")
-        self.calls.append(("int8 scatter" if x.dtype == torch.int8 else "scatter", None))
-        total = (wide @ w).to(dtype).float()
-        dist.all_reduce(total, group=group)
-        mine = group.rank() ^ 1 if self.fault == "swap" and group.rank() < 2 else group.rank()
-        return (total.chunk(world_size)[mine] / (world_size if self.fault == "average" else 1)).to(dtype)
-
-    def npu_mm_all_reduce_base(self, x1, x2, hcom):
-        group = self._group(hcom)
-        require(self.soc == A2 and group.size() in (1, 2, 4, 8) and not torch.is_grad_enabled(), "A2 inference")
-        require_matrices(x1, x2)
-        require(x1.dtype in HALVES, "dtype")
-        self.calls.append(("all-reduce", None))
-        total = (x1.float() @ x2.float()).to(x1.dtype).float()
-        dist.all_reduce(total, group=group)
-        return total.to(x1.dtype)
-
-
-def require_matrices(x, w):
-    require(x.dim() == w.dim() == 2 and x.shape[1] == w.shape[0] and x.dtype == w.dtype, "two matrices that match")
-    require(x.numel() and w.numel(), "empty input")
-    require(x.is_contiguous() and x.stride(1) == 1, "x is transposed or strided")
-    require(w.is_contiguous() or w.t().is_contiguous(), "w is strided")
-
-
-def _with_schema(operator, schema):
-    """The operator as torch.ops.npu holds it."""
-
-    def bound(*args, **options):
-        require(all(name in schema for name in options), "no such argument in this release")
-        return operator(*args, **options)
-
-    bound.default = types.SimpleNamespace(_schema=schema)
-    return bound
+PATH = Path(__file__).parent / "npu"
+ENVIRONMENT = {"ASCEND_HOME_PATH": str(PATH), "ATB_HOME_PATH": str(PATH)}
 
 
 @contextlib.contextmanager
 def installed(soc=A2, fault=None, takes_int8=True):
-    double, real = Double(soc, fault), dist.ProcessGroup._get_backend
-    schema = (
-        "bias, gather_index, gather_output, comm_turn" + takes_int8 * ", x1_scale, x2_scale, output_dtype, comm_mode"
-    )
-    double.npu_all_gather_base_mm = _with_schema(double.npu_all_gather_base_mm, schema)
-
-    def get_backend(group, device):
-        return double.communicator(group) if device.type in ("npu", "privateuseone") else real(group, device)
-
+    double = Double(soc, fault, takes_int8)
+    methods = _hccl.checked_methods(soc, is_hccl=lambda group: True)
+    methods["_get_backend"] = double.get_backend(dist.ProcessGroup._get_backend)
     before = sys.modules.get("torch_npu")
     sys.modules["torch_npu"] = double
     try:
-        with mock.patch.object(dist.ProcessGroup, "_get_backend", get_backend):
+        with mock.patch.multiple(dist.ProcessGroup, **methods):
             yield double
     finally:
         ascend_limits._terms.clear()

@@ -1,0 +1,34 @@
+"""A torch_npu that plays Ascend NPUs on the CPU, with gloo for HCCL, and refuses what the real one refuses.
+
+With its parent folder on PYTHONPATH, whole programs run on it, MindSpeed among them. It imports neither mc2 nor
+MindSpeed. NPU_DOUBLE_SOC sets the SoC version, which is an Atlas A2's by default, and NPU_DOUBLE_FAULT makes the
+fused operators wrong. tests/support/npu_double.py imports it under another name, and then it changes nothing.
+"""
+
+if __name__ == "torch_npu":
+    import os
+
+    import torch
+
+    from . import _fused, _hccl, _placeholders, npu
+    from ._operators import *  # noqa: F403
+
+    __version__ = "2.7.1"
+    unsupported_dtype = []
+
+    double = _fused.Double(npu.get_soc_version(), os.environ.get("NPU_DOUBLE_FAULT"))
+    npu_all_gather_base_mm = double.npu_all_gather_base_mm
+    npu_mm_reduce_scatter_base = double.npu_mm_reduce_scatter_base
+    npu_mm_all_reduce_base = double.npu_mm_all_reduce_base
+    npu.utils = double.npu.utils
+
+    torch.utils.rename_privateuse1_backend("npu")
+    torch._register_device_module("npu", npu)
+    _placeholders.install()
+
+    from . import _C, _device, _extensions, profiler, utils  # noqa: F401
+
+    torch.distributed.ProcessGroup._get_backend = double.get_backend(torch.distributed.ProcessGroup._get_backend)
+    _hccl.install(double.soc)
+    _extensions.install()
+    _device.install()

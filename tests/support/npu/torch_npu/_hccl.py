@@ -1,0 +1,66 @@
+"""What HCCL refuses and gloo takes, from torch_npu's ProcessGroupHCCL.cpp and HCCLUtils.cpp."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from ._rules import ASCEND_950, is_on_host, require
+
+_SUMMED = {torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
+_WIDENED = {torch.bool, torch.uint8}  # torch_npu casts these to int32 for an all-reduce, but not for a reduce-scatter
+_MOVED = _SUMMED | _WIDENED | {torch.float64}
+_SUMMED_ON_950 = {torch.float64, torch.uint64}
+_MOVED_ON_950 = {torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2}
+_BITWISE = (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)
+
+
+def checked_methods(soc, is_hccl):
+    """Replacements for ProcessGroup's collectives, by name. Every function of torch.distributed ends in one."""
+    methods = {}
+    for name in dir(dist.ProcessGroup):
+        words = name.replace("_", "")
+        if words.startswith(("allreduce", "reduce")):
+            dtypes = _SUMMED | (set() if "scatter" in name else _WIDENED)
+            dtypes |= _SUMMED_ON_950 if soc == ASCEND_950 else set()
+        elif words.startswith(("allgather", "alltoall", "broadcast", "scatter", "send", "recv")):
+            dtypes = _MOVED | (_MOVED_ON_950 if soc == ASCEND_950 else set())
+        else:
+            continue
+        methods[name] = _checked(getattr(dist.ProcessGroup, name), name, dtypes, is_hccl)
+    return methods
+
+
+def _checked(method, name, dtypes, is_hccl):
+    @functools.wraps(method)
+    def call(group, *args, **kwargs):
+        if is_hccl(group):
+            for argument in tree_leaves((args, kwargs)):
+                if isinstance(argument, torch.Tensor):
+                    require(not is_on_host(argument), f"HCCL {name}: no backend type associated with device type cpu")
+                    require(argument.dtype in dtypes, f"HCCL {name}: unsupported data type {argument.dtype}")
+                elif hasattr(argument, "reduceOp"):
+                    require(not any(argument.reduceOp == op for op in _BITWISE), f"HCCL {name}: no bitwise reduction")
+            # The tensors of a longer list are copied into one buffer, so they may have any strides.
+            for argument in args:
+                alone = argument[0] if isinstance(argument, list) and len(argument) == 1 else argument
+                if isinstance(alone, torch.Tensor):
+                    require(alone.is_contiguous(), f"HCCL {name}: tensors must be contiguous")
+        return method(group, *args, **kwargs)
+
+    return call
+
+
+def install(soc):
+    """Register "hccl". A group that asks for gloo stays gloo, and takes what gloo takes."""
+    c10d = dist.distributed_c10d
+    dist.Backend.register_backend("hccl", dist.ProcessGroupGloo, devices=["cpu"])
+
+    def is_hccl(group):
+        return "hccl" in c10d._world.pg_backend_config.get(group or dist.group.WORLD, "")
+
+    for name, method in checked_methods(soc, is_hccl).items():
+        setattr(dist.ProcessGroup, name, method)
+    c10d._get_object_coll_device = lambda group=None: "npu" if is_hccl(group) else "cpu"
+    dist.is_hccl_available = lambda: True

@@ -1,0 +1,19 @@
+"""torch_npu.profiler, which records the CPU's work."""
+
+import concurrent.futures
+import contextlib
+import types
+
+import torch
+
+ProfilerActivity = types.SimpleNamespace(CPU="cpu", NPU="npu")
+
+
+class profile(torch.profiler.profile):
+    def __init__(self, *, activities):
+        super().__init__(activities=[torch.profiler.ProfilerActivity.CPU])
+
+    def export_chrome_trace(self, path):
+        """The real one hands the work to a pool, which takes none once Python is exiting, and it raises nothing."""
+        with contextlib.suppress(RuntimeError), concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(super().export_chrome_trace, path)
