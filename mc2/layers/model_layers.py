@@ -11,6 +11,8 @@ from torch.nn import Module
 Model = Module | Sequence[Module]
 """A model, or the chunks of one that a pipeline stage holds."""
 AnyModel = TypeVar("AnyModel", bound=Model)
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""What PyTorch's wrappers call the module inside them."""
 
 
 class Linear(NamedTuple):
@@ -29,24 +31,52 @@ def chunks_of(model: Model) -> Sequence[Module]:
 
 
 def parallel_linears(model: Model) -> list[Linear]:
-    return [linear for chunk in chunks_of(model) for linear in _walk(chunk, (), 0, False)]
-
-
-def _walk(module: Any, path: tuple[str, ...], first_expert: int, is_gated: bool) -> Iterator[Linear]:
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
-    if isinstance(module, ColumnParallelLinear | RowParallelLinear):
-        yield Linear(".".join(path), module, isinstance(module, ColumnParallelLinear), is_gated)
-        return
+    return [
+        Linear(name, module, isinstance(module, ColumnParallelLinear), is_gated)
+        for name, module, is_gated in named_modules(model)
+        if isinstance(module, ColumnParallelLinear | RowParallelLinear)
+    ]
+
+
+def named_modules(model: Model) -> list[tuple[str, Any, bool]]:
+    """Each module, under a name that no layout or wrapper changes, and whether it is a gated MLP's first linear."""
+    return [found for chunk in chunks_of(model) for found in _walk(chunk, (), 0, False)]
+
+
+def _walk(module: Any, path: tuple[str, ...], first_expert: int, is_gated: bool) -> Iterator[tuple[str, Any, bool]]:
+    yield ".".join(path), module, is_gated
     first_expert = getattr(module, "local_expert_indices", [first_expert])[0]
     for name, child in module.named_children():
+        if name in WRAPPED or (name == "module" and not path):  # the second is DDP's or Float16Module's
+            yield from _walk(child, path, first_expert, is_gated)
+            continue
         if path[-1:] == ("layers",) and hasattr(child, "layer_number"):
             name = str(child.layer_number - 1)
         elif path[-1:] == ("local_experts",):
             name = str(first_expert + int(name))
-        is_wrapper = name == "module" and not path  # DDP or Float16Module
         gated = name == "linear_fc1" and getattr(getattr(module, "config", None), "gated_linear_unit", False)
-        yield from _walk(child, path if is_wrapper else (*path, name), first_expert, gated)
+        yield from _walk(child, (*path, name), first_expert, gated)
+
+
+def usable_linears(model: Model, caller: str) -> list[Linear]:
+    """The untied linears, or an error that says why ``caller`` cannot work. A stage with no layers has none."""
+    modules, linears = named_modules(model), [linear for linear in parallel_linears(model) if not linear.is_tied]
+    if not any(base.__module__.startswith("megatron.") for _, module, _ in modules for base in type(module).__mro__):
+        raise ValueError(
+            f"mc2: {caller} works on Megatron's column and row linears, and this {type(chunks_of(model)[0]).__name__} "
+            "is not a Megatron model. Convert it first, as examples/gpt2.py does for a Hugging Face model."
+        )
+    names = {name for name, _, _ in modules if name.endswith(("linear_qkv", "linear_fc1"))}
+    if names and not linears:
+        raise ValueError(
+            f"mc2: {caller} works on Megatron's own column and row linears, and {min(names)} is another kind, such as "
+            "TransformerEngine's. Use --spec mc2.spec gpt_layer_spec, or --transformer-impl local."
+        )
+    if any(linear.layer.weight.is_meta for linear in linears):
+        raise ValueError(f"mc2: the model is on the meta device. Call {caller} after to_empty() and loading the base.")
+    return linears
 
 
 def group_of(layer: Any) -> ProcessGroup:

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from mc2.core import eight_bit
-from mc2.layers.model_layers import AnyModel, Linear, group_of, parallel_linears
+from mc2.core import devices, eight_bit
+from mc2.layers.model_layers import AnyModel, Linear, group_of, usable_linears
 from mc2.layers.quantized_layer import QuantizedLayer, quantized_class
 
 
@@ -16,18 +16,19 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
     """
     if kind not in eight_bit.KINDS:
         raise ValueError(f"mc2: kind must be one of {', '.join(eight_bit.KINDS)}, not {kind!r}.")
-    frozen = [
-        linear
-        for linear in parallel_linears(model)
-        if not (linear.is_tied or linear.layer.weight.requires_grad or isinstance(linear.layer, QuantizedLayer))
-    ]
-    if not frozen:
+    linears = usable_linears(model, "mc2.quantize")
+    unquantized = [linear for linear in linears if not isinstance(linear.layer, QuantizedLayer)]
+    frozen = [linear for linear in unquantized if not linear.layer.weight.requires_grad]
+    if linears and not frozen:
         raise ValueError(
-            "mc2: the model has nothing to quantize: no column or row linear has a frozen, wide, untied weight. "
+            "mc2: the model has nothing to quantize: its column and row linears are trainable. "
             "Freeze it first, with model.requires_grad_(False) or mc2.lora.inject."
+            if unquantized
+            else "mc2: the model has nothing to quantize: it is quantized already. For another kind, build it afresh."
         )
     try:
-        torch.ones(1, device=frozen[0].layer.weight.device).to(eight_bit.KINDS[kind]).float().cpu()
+        for device in {devices.transfer_device(), *(linear.layer.weight.device for linear in frozen)}:
+            torch.ones(1, device=device).to(eight_bit.KINDS[kind]).float().cpu()
     except RuntimeError as error:
         raise ValueError(f"mc2: this device cannot convert to {kind} ({error}). Use int8.") from error
     for linear in frozen:
@@ -40,7 +41,9 @@ def _convert(linear: Linear, dtype: torch.dtype) -> None:
     largest = eight_bit.largest_in_rows(wide)
     if not linear.is_column:
         # One scale for the whole of a channel keeps a checkpoint independent of the tensor-parallel size.
-        dist.all_reduce(largest.nan_to_num_(torch.inf, torch.inf), dist.ReduceOp.MAX, group_of(layer))
+        shared = largest.nan_to_num_(torch.inf, torch.inf).to(devices.transfer_device())  # the model may be on the CPU
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group_of(layer))
+        largest = shared.to(wide.device)
     values, scale = eight_bit.quantize_rows(wide, dtype, largest)
     layer.weight = torch.nn.Parameter(values, requires_grad=False)
     vars(layer.weight).update({name: tag for name, tag in vars(wide).items() if not torch.is_tensor(tag)})

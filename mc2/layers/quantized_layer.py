@@ -50,7 +50,7 @@ class QuantizedLayer(torch.nn.Module):
         **options: Any,
     ) -> Tensor:
         if weight is not self.weight or options.get("output_dtype") not in (None, input.dtype):
-            raise ValueError("mc2: a quantized layer takes no other weight and no output_dtype. Leave this one wide.")
+            raise ValueError("mc2: a quantized layer takes no other weight and no output_dtype. Leave it unquantized.")
         x = sum_gradient(input, group_of(self)) if allreduce_dgrad else input
         return quantized_linear(
             x, self.quantized_weight, bias, "column" if sequence_parallel else "local", group_of(self)
@@ -77,7 +77,13 @@ class QuantizedLayer(torch.nn.Module):
             # copy_ would cast it, and every value would be lost without a word.
             raise ValueError(
                 f"mc2: {prefix}weight is {stored.dtype} in the checkpoint and {self.weight.dtype} in the model. "
-                "Load a wide checkpoint before mc2.quantize, and a quantized one after quantizing to the same kind."
+                "Load a full-precision checkpoint before mc2.quantize, and a quantized one after quantizing to the "
+                "same kind."
+            )
+        if (stored is None) == (prefix + "weight_scale" in state_dict):
+            raise ValueError(
+                f"mc2: the state dict has only one of {prefix}weight and {prefix}weight_scale, and neither means "
+                "anything without the other. Save the whole state_dict(): the scales are buffers, not parameters."
             )
         if stored is not None:
             state_dict[prefix + "weight"] = stored.flatten(1)

@@ -49,8 +49,12 @@ class Adapter:
         }
         # At least fp32, or an optimizer without master weights would round its steps away.
         dtype = torch.float64 if layer.weight.dtype == torch.float64 else torch.float32
+        factors = {  # both before either is registered, so that running out of memory changes nothing
+            name: torch.nn.Parameter(shard_of(start[name], dim, linear).to(layer.weight.device, dtype))
+            for name, dim in split_dims(linear.is_column).items()
+        }
         for name, dim in split_dims(linear.is_column).items():
-            factor = torch.nn.Parameter(shard_of(start[name], dim, linear).to(layer.weight.device, dtype))
+            factor = factors[name]
             vars(factor).update(
                 tensor_model_parallel=dim is not None,
                 partition_dim=-1 if dim is None else dim,
@@ -58,6 +62,8 @@ class Adapter:
                 sequence_parallel=dim is None and self._megatron_sums_replicas(),
                 allreduce=getattr(layer.weight, "allreduce", True),
             )
+            if layer.is_expert and group_of(layer).size() != layer.config.tensor_model_parallel_size:
+                vars(factor).update(_tags_in_an_experts_own_group(layer, is_split=dim is not None))
             layer.register_parameter(name, factor)
         self._hooks = [
             layer.register_forward_hook(self._add_update, prepend=True, with_kwargs=True),
@@ -145,10 +151,20 @@ class Adapter:
         return entries
 
 
+def _tags_in_an_experts_own_group(layer: Any, is_split: bool) -> dict[str, bool]:
+    """Megatron would judge an expert's factor by the dense layers' groups, which here hold other ranks."""
+    counts = is_split or group_of(layer).rank() == 0
+    # The gradient norm takes what is tagged as split, and leaves out what is tagged as shared.
+    # Without `allreduce`, DDP sums the gradient over the experts' replicas, even with no expert parallelism.
+    return {"tensor_model_parallel": counts, "shared": not counts, "allreduce": False}
+
+
 def _keep_factors_if_absent(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Lets a base checkpoint load strictly."""
     factors = {prefix + name: getattr(layer, name) for name in ("lora_A", "lora_B")}
-    if not factors.keys() & state.keys():
+    if len(absent := factors.keys() - state.keys()) == 1:
+        raise ValueError(f"mc2: the state dict lacks {min(absent)}, and has the other factor. Load both or neither.")
+    if absent:
         state.update(factors)
 
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from mc2.layers.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears
+from mc2.layers.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears, usable_linears
 from mc2.layers.quantized_layer import QuantizedLayer
 from mc2.lora import recompute
 from mc2.lora.adapter import Adapter, adapter_of
@@ -34,7 +34,7 @@ def inject(
 
 def select(model: Model, targets: Sequence[str]) -> list[Linear]:
     """The layers to adapt, or an error. It changes nothing."""
-    candidates = [linear for linear in parallel_linears(model) if not linear.is_tied]
+    candidates = usable_linears(model, "mc2.lora")
     if any(map(adapter_of, candidates)):
         raise ValueError("mc2: the model already has adapters. Fold them in with mc2.lora.merge, or build it afresh.")
     if any(hasattr(parameter, "main_grad") for chunk in chunks_of(model) for parameter in chunk.parameters()):

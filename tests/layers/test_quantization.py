@@ -164,11 +164,35 @@ def test_a_model_with_nothing_to_quantize_or_a_bad_kind_is_refused():
     models.start()
     for model, bits, message in [
         (models.build(), "int8", "nothing to quantize.*Freeze it first"),
-        (mc2.quantize(frozen()), "fp8", "nothing to quantize"),
+        (mc2.quantize(frozen()), "fp8", "quantized already"),
+        (torch.nn.Linear(2, 2).requires_grad_(False), "int8", "this Linear is not a Megatron model"),
+        (frozen().to("meta"), "int8", "meta device"),
         (frozen(), "int4", "one of int8, fp8"),
     ]:
         with pytest.raises(ValueError, match=message):
             mc2.quantize(model, bits)
+
+
+@on_ranks(2, cpu_only=True)
+def test_a_model_on_the_cpu_agrees_on_its_scales_on_the_device_that_the_group_can_move():
+    class OnTheDevice(torch.Tensor):
+        pass
+
+    def to(tensor, target, *, real=torch.Tensor.to):
+        if isinstance(target, torch.device):
+            return tensor.as_subclass(OnTheDevice if target.index == 7 else torch.Tensor)
+        return real(tensor, target)
+
+    models.start()
+    model, expected = frozen(), mc2.quantize(frozen())
+    with (
+        mock.patch("mc2.core.devices.transfer_device", return_value=torch.device("cpu", 7)),
+        mock.patch.object(torch.Tensor, "to", to),
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
+    ):
+        mc2.quantize(model)
+    assert {type(call.args[0]) for call in all_reduce.call_args_list} == {OnTheDevice}
+    assert torch.equal(losses(model), losses(expected))
 
 
 @on_ranks(2)
@@ -218,10 +242,13 @@ def test_the_state_dict_saves_and_loads_and_a_mismatch_is_an_error(bits, tmp_pat
     assert torch.equal(losses(model), losses(source))
     other_kind = mc2.quantize(frozen(), "int8" if bits == "fp8" else "fp8")
     for wrong in (frozen().state_dict(), other_kind.state_dict()):
-        with pytest.raises(ValueError, match="Load a wide checkpoint before"):
+        with pytest.raises(ValueError, match="Load a full-precision checkpoint before"):
             model.load_state_dict(wrong)
     with pytest.raises(RuntimeError, match="size mismatch"):
         frozen().load_state_dict(state, strict=False)
+    for ending in ("weight_scale", "linear_fc1.weight"):
+        with pytest.raises(ValueError, match="only one of"):
+            model.load_state_dict({k: v for k, v in state.items() if not k.endswith(ending)}, strict=False)
 
 
 @on_ranks(4)

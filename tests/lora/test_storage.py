@@ -49,6 +49,20 @@ def test_an_adapter_moves_between_parallel_layouts(family, saved_at, loaded_at, 
 
 
 @on_ranks(2)
+def test_wrappers_leave_no_trace_in_the_file(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    models.start()
+    model = adapted("llama")
+    first, second = model.decoder.layers
+    first.mlp.linear_fc1 = torch.compile(first.mlp.linear_fc1)
+    model.decoder.layers = torch.nn.ModuleList([torch.compile(first), checkpoint_wrapper(second)])
+    mc2.lora.save(torch.compile(model), tmp_path)
+    plain = mc2.lora.load(same_base_everywhere(models.build("llama")), tmp_path)
+    assert_same_parameters(plain, snapshot(adapted("llama")))
+
+
+@on_ranks(2)
 def test_loading_into_existing_adapters_takes_the_files_alpha(tmp_path):
     models.start()
     source = adapted()

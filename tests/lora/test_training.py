@@ -183,6 +183,8 @@ def test_inject_keeps_the_base_names_and_the_output():
     assert len(added) == 2 * 4 * 2
     model.load_state_dict(base, strict=True)
     assert torch.equal(models.token_losses(model, models.tokens()), before)
+    with pytest.raises(ValueError, match="Load both or neither"):
+        model.load_state_dict({k: v for k, v in model.state_dict().items() if "lora_B" not in k}, strict=False)
 
 
 @on_ranks(2)
@@ -213,6 +215,10 @@ def test_bad_arguments_change_nothing():
         with pytest.raises(ValueError, match=message):
             mc2.lora.inject(model, **arguments)
     assert all(parameter.requires_grad for parameter in model.parameters())
+    with pytest.raises(ValueError, match="this Linear is not a Megatron model"):
+        mc2.lora.inject(torch.nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="meta device"):
+        mc2.lora.inject(models.build().to("meta"))
     with pytest.raises(ValueError, match="already has adapters"):
         mc2.lora.inject(adapted())
     with pytest.raises(ValueError, match="before wrapping"):

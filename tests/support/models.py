@@ -41,12 +41,13 @@ FAMILIES = {
 _layout = None
 
 
-def start(tp=None, pp=1, ep=1):
+def start(tp=None, pp=1, ep=1, etp=None):
     """Set Megatron's groups up, unless the last test left the same ones."""
     global _layout
     from megatron.core import parallel_state, tensor_parallel
 
-    layout = (tp or dist.get_world_size(), pp, ep)
+    tp = tp or dist.get_world_size()
+    layout = (tp, pp, ep, etp or (1 if ep > 1 else tp))  # gloo cannot gather the uneven tokens of EP and ETP at once
     if layout != _layout:
         parallel_state.destroy_model_parallel()
         # Megatron only forgets its groups, and each one that lives on has a thread that polls.
@@ -57,7 +58,7 @@ def start(tp=None, pp=1, ep=1):
         for name in ("_EMBEDDING_GLOBAL_RANKS", "_POSITION_EMBEDDING_GLOBAL_RANKS"):  # 0.12 leaves these behind
             setattr(parallel_state, name, None)
         parallel_state.initialize_model_parallel(
-            layout[0], pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=1 if ep > 1 else None
+            tp, pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=layout[3]
         )
         _layout = layout
     tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -67,7 +68,7 @@ def start(tp=None, pp=1, ep=1):
 def config(dtype=torch.float32, **options):
     from megatron.core.transformer import TransformerConfig
 
-    tp, pp, ep = _layout
+    tp, pp, ep, etp = _layout
     defaults = {
         "num_layers": 2,
         "hidden_size": HIDDEN,
@@ -75,7 +76,7 @@ def config(dtype=torch.float32, **options):
         "tensor_model_parallel_size": tp,
         "pipeline_model_parallel_size": pp,
         "expert_model_parallel_size": ep,
-        "expert_tensor_parallel_size": 1 if ep > 1 else tp,  # gloo cannot gather the uneven tokens of both at once
+        "expert_tensor_parallel_size": etp,
         "sequence_parallel": tp > 1,
         "use_cpu_initialization": True,
         "hidden_dropout": 0.0,
@@ -176,10 +177,10 @@ def gradients(model, batch):
 
 
 class Trainer:
-    def __init__(self, model, overlap=False, distributed_optimizer=False, lr=1e-2):
+    def __init__(self, model, overlap=False, distributed_optimizer=False, lr=1e-2, same_tokens=False):
         from megatron.core import distributed, optimizer
 
-        self.model, settings = model, model.config
+        self.model, self.same_tokens, settings = model, same_tokens, model.config
         ddp_config = distributed.DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=overlap,
@@ -210,7 +211,7 @@ class Trainer:
 
         self.ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
-        first = 100 * seed + 10 * parallel_state.get_data_parallel_rank()
+        first = 100 * seed + (0 if self.same_tokens else 10 * parallel_state.get_data_parallel_rank())
         schedule = get_forward_backward_func()
         lengths = {"seq_length": LENGTH, "decoder_seq_length": LENGTH}
         losses = schedule(
