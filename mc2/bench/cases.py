@@ -45,6 +45,16 @@ class Cases:
     def __init__(self, group: ProcessGroup, device: torch.device, dtype: torch.dtype) -> None:
         self._group, self._world, self._device, self._dtype = group, group.size(), device, dtype
 
+    def use_new_group(self, timeout_seconds: int) -> None:
+        self._group = gpt.restart_megatron(timeout_seconds)
+
+    def why_not_quantized(self, kind: str) -> str | None:
+        try:
+            mc2.quantize(self._layer("column", Shape(1, 1, 1)).requires_grad_(False), kind)
+        except ValueError as error:
+            return str(error).removeprefix("mc2: ")
+        return None
+
     def operation(self, kind: str, shape: Shape) -> list[Contender]:
         from megatron.core import tensor_parallel as stock
 
@@ -75,7 +85,8 @@ class Cases:
             Contender(GEMM, lambda: x @ w),
             *(Contender(TRANSFER, partial(way, product.zero_())) for way in ways),
             *(Contender(SERIAL, partial(lambda way: way(x @ w), way)) for way in ways),
-            *_against_stock(ours, lambda: reduce_from_tensor_model_parallel_region(x @ w)),
+            # Under no_grad it counts as inference, which the vendor's operator requires.
+            *_against_stock(torch.no_grad()(ours), lambda: reduce_from_tensor_model_parallel_region(x @ w)),
         ]
 
     def uneven(self, kind: str, shape: Shape) -> list[Contender]:
@@ -88,13 +99,13 @@ class Cases:
         return [padded[STOCK], padded[MC2]._replace(name=f"{MC2}, padded"), Contender(MC2, ours, fused)]
 
     def quantized(self, shape: Shape, kind: str) -> list[Contender]:
-        """The forward of a frozen column layer. Stock is the wide layer."""
+        """The forward of a frozen column layer. Stock is the layer in full precision."""
         wide, narrow = (self._layer("column", shape).requires_grad_(False) for _ in range(2))
         x = self._input("column", shape).unsqueeze(1)
         transfers = Cases(self._group, self._device, torch.bfloat16)._transfers([(GATHER, shape.k)], shape.rows)
         return [
             *(transfer._replace(name=f"16-bit {TRANSFER}") for transfer in transfers),
-            Contender(STOCK, partial(wide, x)),
+            _stock(partial(wide, x)),
             Contender(MC2, partial(mc2.quantize(narrow, kind), x), fused),
         ]
 
@@ -116,7 +127,7 @@ class Cases:
         bare = self._forward_and_backward(self._layer(kind, shape).requires_grad_(False), kind, shape)
         layer = mc2.lora.inject(self._layer(kind, shape), LORA_RANK, targets="*")
         run = self._forward_and_backward(layer, kind, shape)
-        return [Contender(STOCK, run), Contender(f"{MC2}, no adapter", bare, fused), Contender(MC2, run, fused)]
+        return [_stock(run), Contender(f"{MC2}, no adapter", bare, fused), Contender(MC2, run, fused)]
 
     def step(self, model: Model, frozen: bool) -> list[Contender]:
         """Forward, backward and an SGD update of a two-layer GPT."""
@@ -146,18 +157,7 @@ class Cases:
         return _against_stock(run, run)
 
     def _layer(self, kind: str, shape: Shape) -> Any:
-        from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-
-        options = {
-            "config": gpt.transformer_config(self._world, self._world, 1, self._dtype),
-            "init_method": partial(torch.nn.init.normal_, std=0.02),
-            "bias": False,
-            "skip_bias_add": False,
-        }
-        if kind == "column":
-            return ColumnParallelLinear(shape.k, shape.n * self._world, **options).to(self._device, self._dtype)
-        layer = RowParallelLinear(shape.k * self._world, shape.n, input_is_parallel=True, **options)
-        return layer.to(self._device, self._dtype)
+        return gpt.build_linear(kind, shape.k, shape.n, self._dtype, self._device)
 
     def _forward_and_backward(self, layer: Any, kind: str, shape: Shape) -> Callable[[], None]:
         x = self._input(kind, shape).unsqueeze(1).requires_grad_()
@@ -193,8 +193,12 @@ class Cases:
         return torch.randn(size).to(self._device, self._dtype)
 
 
+def _stock(run: Callable[[], object]) -> Contender:
+    return Contender(STOCK, run, is_stock=True)
+
+
 def _against_stock(ours: Callable[[], object], stock: Callable[[], object]) -> list[Contender]:
-    return [Contender(STOCK, stock), *(Contender(name, ours, partial(fused, **given)) for name, given in _SETTINGS)]
+    return [_stock(stock), *(Contender(name, ours, partial(fused, **given)) for name, given in _SETTINGS)]
 
 
 def _backward(out: Tensor, grad: Tensor, x: Tensor, layer: torch.nn.Module) -> None:

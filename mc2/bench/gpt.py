@@ -1,12 +1,15 @@
-"""The real megatron.core GPTModel that ``verify`` and ``bench`` train."""
+"""The real megatron.core groups, layers and GPTModel that ``verify`` and ``bench`` run."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
+
+from mc2.core import devices
 
 
 def start_megatron(tensor_parallel: int, timeout_seconds: int) -> dist.ProcessGroup:
@@ -18,6 +21,28 @@ def start_megatron(tensor_parallel: int, timeout_seconds: int) -> dist.ProcessGr
         tensor_parallel, distributed_timeout_minutes=math.ceil(timeout_seconds / 60), create_gloo_process_groups=False
     )
     layers.model_parallel_cuda_manual_seed(0)
+    return tensor_parallel_group()
+
+
+def restart_megatron(timeout_seconds: int) -> dist.ProcessGroup:
+    """A new tensor-parallel group, for which the vendor's operators have no mode yet.
+
+    A group keeps the mode of its first fused call, and an Atlas A2 fuses on one group until that is destroyed.
+    """
+    from megatron.core import parallel_state
+
+    group = tensor_parallel_group()
+    size = group.size()
+    devices.line_up(None, devices.transfer_device())
+    parallel_state.destroy_model_parallel()
+    if group in dist.distributed_c10d._world.pg_map:  # most releases of Megatron only forget it
+        dist.destroy_process_group(group)
+    return start_megatron(size, timeout_seconds)
+
+
+def tensor_parallel_group() -> dist.ProcessGroup:
+    from megatron.core import parallel_state
+
     return parallel_state.get_tensor_model_parallel_group()
 
 
@@ -31,15 +56,30 @@ def transformer_config(hidden: int, heads: int, layers: int, dtype: torch.dtype,
         hidden_size=hidden,
         num_attention_heads=heads,
         tensor_model_parallel_size=tensor_parallel,
-        sequence_parallel=tensor_parallel > 1,
         params_dtype=dtype,
         bf16=dtype == torch.bfloat16,
         fp16=dtype == torch.float16,
         use_cpu_initialization=True,
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        **options,
+        **{"sequence_parallel": tensor_parallel > 1, **options},
     )
+
+
+def build_linear(kind: str, k: int, n: int, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
+    """A column or a row layer whose weight's shard is ``[n, k]``. ``options`` go to its config."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+    world = tensor_parallel_group().size()
+    arguments = {
+        "config": transformer_config(world, world, 1, dtype, **options),
+        "init_method": partial(torch.nn.init.normal_, std=0.02),
+        "bias": False,
+        "skip_bias_add": False,
+    }
+    if kind == "column":
+        return ColumnParallelLinear(k, n * world, **arguments).to(device, dtype)
+    return RowParallelLinear(k * world, n, input_is_parallel=True, **arguments).to(device, dtype)
 
 
 def build_gpt(config: Any, vocabulary: int, length: int, device: torch.device) -> Module:
@@ -65,10 +105,10 @@ def loss_and_backward(model: Module, tokens: Tensor, group: dist.ProcessGroup, s
     future = (positions[None] > positions[:, None])[None, None]
     loss = model(tokens[:, :-1], positions.expand(batch, -1), future, labels=tokens[:, 1:]).float().mean()
     (loss * scale).backward()
-    partial = [p.grad for p in model.parameters() if p.grad is not None and getattr(p, "sequence_parallel", False)]
-    if partial:
-        total = torch.cat([grad.flatten() for grad in partial])
+    parts = [p.grad for p in model.parameters() if p.grad is not None and getattr(p, "sequence_parallel", False)]
+    if parts:
+        total = torch.cat([grad.flatten() for grad in parts])
         dist.all_reduce(total, group=group)
-        for grad, summed in zip(partial, total.split([grad.numel() for grad in partial]), strict=True):
+        for grad, summed in zip(parts, total.split([grad.numel() for grad in parts]), strict=True):
             grad.copy_(summed.view_as(grad))
     return loss.detach()

@@ -34,11 +34,12 @@ def table(case: dict[str, Any]) -> str:
             f"{figures['overlap_efficiency']:.0%}" if "overlap_efficiency" in figures else "",
             f"{figures['peak_bytes'] / 1e6:.1f}",
             f"{figures['saved_bytes'] / 1e6:.1f}" if figures["saved_bytes"] else "",
+            figures.get("path", ""),  # which older files lack
         )
         for name, figures in case["contenders"].items()
     ]
-    headers = ("", "median ms", "quartiles", "speed-up", "overlap", "peak MB", "saved MB")
-    body = tabulate(rows, headers, disable_numparse=True, colalign=("left", *["right"] * 6))
+    headers = ("", "median ms", "quartiles", "speed-up", "overlap", "peak MB", "saved MB", "path")
+    body = tabulate(rows, headers, disable_numparse=True, colalign=("left", *["right"] * 6, "left"))
     yardsticks = [
         f'mc2 runs at {figures["mc2_speedup"]:.2f}x the speed of "{name}"'
         for name, figures in case["contenders"].items()

@@ -1,8 +1,9 @@
 """The shapes and the named models that the benchmark runs."""
 
 import argparse
+import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Shape(NamedTuple):
@@ -34,6 +35,13 @@ class Model(NamedTuple):
             ("column", Shape(rows, self.hidden, self.ffn * (2 if self.llama_style else 1) // world)),
             ("row", Shape(rows, self.ffn // world, self.hidden)),
         ]
+
+    def widened(self, hidden: int) -> "Model":
+        """The model with at least this hidden size, and its other widths in proportion."""
+        factor = math.ceil(hidden / self.hidden)
+        widths = ("hidden", "ffn", "heads", "query_groups")
+        wider: dict[str, Any] = {name: factor * getattr(self, name) for name in widths}
+        return self._replace(**wider, vocabulary=max(self.vocabulary, wider["hidden"]))
 
 
 MODELS = {

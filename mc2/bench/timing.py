@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+import mc2
+from mc2.bench import paths
 from mc2.bench.memory import measure_memory
 from mc2.core import collectives, devices
 
@@ -23,19 +25,21 @@ class Contender(NamedTuple):
     name: str
     run: Callable[[], object]
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
+    is_stock: bool = False  # it runs Megatron's own code, which mc2's report does not see
 
 
 def compare(
     contenders: list[Contender], repeats: int, device: torch.device, tick: Callable[[], object] = lambda: None
 ) -> dict[str, dict[str, Any]]:
-    """For each name: the median and quartiles of the slowest rank's time, and the memory."""
+    """For each name: the median and quartiles of the slowest rank's time, the memory, and the path taken."""
     gc.collect()
     gc.freeze()  # a collection that walks all of torch would land in someone's sample
-    calls, memory = [], []
+    calls, memory, taken = [], [], []
     for contender in contenders:
         with contender.setting():
             memory.append(measure_memory(contender.run, device))
             calls.append(math.ceil(_SAMPLE_SECONDS / _sample(contender, 1, device)))
+            taken.append(_path(contender))
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(repeats):
         for contender, count, times in zip(contenders, calls, samples, strict=True):
@@ -45,7 +49,7 @@ def compare(
     gc.unfreeze()
 
     results: dict[str, dict[str, Any]] = {}
-    for contender, times, (peak, saved) in zip(contenders, samples, memory, strict=True):
+    for contender, times, (peak, saved), path in zip(contenders, samples, memory, taken, strict=True):
         low, median, high = statistics.quantiles(times, method="inclusive") if repeats > 1 else times * 3
         if contender.name not in results or median < results[contender.name]["median_ms"]:
             results[contender.name] = {
@@ -53,8 +57,16 @@ def compare(
                 "quartiles_ms": [low, high],
                 "peak_bytes": peak,
                 "saved_bytes": saved,
+                "path": path,
             }
     return results
+
+
+def _path(contender: Contender) -> str:
+    mc2.report(reset=True)
+    contender.run()
+    named = " + ".join(filter(None, ["megatron" * contender.is_stock, paths.summary(mc2.report())]))
+    return named or paths.plain(contender.run)
 
 
 def _sample(contender: Contender, calls: int, device: torch.device) -> float:

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import mc2
+from mc2.backends.ascend_limits import LEAST_K
 from mc2.bench import gpt, link, results
 from mc2.bench.cases import GEMM, LORA_RANK, MC2, TRANSFER, Cases, fused
 from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, Shape, parse_shape
@@ -23,7 +24,7 @@ from mc2.cli import ranks
 from mc2.core import devices, eight_bit
 from mc2.core.arguments import add_setting_flags, settings_from
 from mc2.core.call import ALL_REDUCE, GATHER, SCATTER
-from mc2.core.files import replacing
+from mc2.core.files import check_writable, replacing, user_path
 from mc2.core.log import logger
 
 FORMAT_VERSION = 1
@@ -41,8 +42,10 @@ def main(argv: list[str]) -> int:
     if args.chart and args.chart.suffix not in (".png", ".svg", ".pdf"):
         parser.error("--chart must end in .png, .svg or .pdf")
     for output in filter(None, (args.json, args.chart)):
-        if output.is_dir() or not os.access(next(p for p in output.resolve().parents if p.exists()), os.W_OK):
-            parser.error(f"cannot write the file {str(output)!r}. Name another.")
+        try:
+            check_writable(output)
+        except OSError as error:
+            parser.error(str(error))
     if args.link:
         if args.device not in ("auto", "cpu") or (ranks.is_rank() and not link.is_private()):
             parser.error(
@@ -65,7 +68,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ROWSxKxN",
         help=f"one rank's matmul, with the whole group's rows (default: the model's four, or else {DEFAULT_SHAPE})",
     )
-    parser.add_argument("--model", choices=MODELS, help="whose linears and GPT step to time (default step: small)")
+    parser.add_argument(
+        "--model",
+        choices=MODELS,
+        help="whose linears and GPT step to time (default step: small, on NPUs widened to the operators' least k)",
+    )
     parser.add_argument("--seq-length", type=ranks.positive, metavar="N", help="in place of the model's")
     parser.add_argument(
         "--cases", **several, choices=_GROUPS, help="default: ops layers step; no step for a bare --shape"
@@ -80,8 +87,8 @@ def _parser() -> argparse.ArgumentParser:
         "0.75x finds the rate at which the first shape's gather takes 0.75 of its GEMM",
     )
     parser.add_argument("--repeats", type=ranks.positive, default=7, metavar="N", help="samples of each (default: 7)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw them here, as .png, .svg or .pdf")
+    parser.add_argument("--json", type=user_path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--chart", type=user_path, metavar="FILE", help="also draw them here, as .png, .svg or .pdf")
     add_setting_flags(parser, ("backend", "schedule", "chunks", "all_gather_recomputation", "tune"))
     return parser
 
@@ -89,14 +96,14 @@ def _parser() -> argparse.ArgumentParser:
 def _bench(args: argparse.Namespace, device: torch.device) -> int:
     world, leader = dist.get_world_size(), dist.get_rank() == 0
     dtype = args.dtype or ("float32" if device.type == "cpu" else "bfloat16")
-    linears = _linears(args, world)
+    linears = _linears(args, world, device)
     mc2.turbo_config.update(**settings_from(args))
     logger.disabled = True  # every enable() would log its report
     cases = Cases(gpt.start_megatron(world, args.timeout), device, getattr(torch, dtype))
-    planned = list(_plan(args, cases, linears))
     document = _describe(device, dtype)
     if leader:
         print("mc2 bench:", document["setup"], flush=True)
+    planned = list(_plan(args, cases, linears))
 
     links = args.link or [link.Link()]
     progress = tqdm(total=len(links) * len(planned) * args.repeats, disable=None if leader else True, leave=False)
@@ -124,9 +131,11 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
     return 0
 
 
-def _linears(args: argparse.Namespace, world: int) -> list[tuple[str, Shape]]:
+def _linears(args: argparse.Namespace, world: int, device: torch.device) -> list[tuple[str, Shape]]:
     args.cases = args.cases or (("ops", "layers") if args.shape and not args.model else ("ops", "layers", "step"))
     model = MODELS[args.model or "small"]
+    if not args.model and (device.type == "npu" or args.mc2_backend == "ascend"):
+        model = model.widened(LEAST_K * world)  # the smallest k of any pass is hidden / TP
     args.gpt = model = model._replace(length=args.seq_length or model.length)
     if args.model and not args.shape:
         linears = model.linears(world)
@@ -152,9 +161,6 @@ def _plan(args: argparse.Namespace, cases: Cases, linears: list[tuple[str, Shape
             yield ALL_REDUCE, str(shape), partial(cases.all_reduce, shape)
         if "uneven" in args.cases:
             yield f"{operations[kind]}, shards of 3:1", str(shape), partial(cases.uneven, kind, shape)
-        if "quantized" in args.cases and kind == "column":
-            for bits in eight_bit.KINDS:
-                yield f"{GATHER}, {bits}", str(shape), partial(cases.quantized, shape, bits)
     if "layers" in args.cases:
         for kind, shape in linears:
             for state, frozen in states.items():
@@ -166,6 +172,23 @@ def _plan(args: argparse.Namespace, cases: Cases, linears: list[tuple[str, Shape
         sizes = f"hidden {args.gpt.hidden}, 2 layers, {args.gpt.length}x{args.gpt.batch} tokens"
         for state, frozen in states.items():
             yield f"GPT step, {state}", sizes, partial(cases.step, args.gpt, frozen)
+    if "quantized" in args.cases:
+        yield from _plan_quantized(args, cases, [shape for kind, shape in linears if kind == "column"])
+
+
+def _plan_quantized(args: argparse.Namespace, cases: Cases, shapes: list[Shape]) -> Iterator[Planned]:
+    """These come last, on a new group: one that has run the 16-bit operators cannot run the int8 ones."""
+    new_group = cache(partial(cases.use_new_group, args.timeout))
+
+    def build(shape: Shape, bits: str) -> list[Contender]:
+        new_group()
+        return cases.quantized(shape, bits)
+
+    for bits in eight_bit.KINDS:
+        if not (obstacle := cases.why_not_quantized(bits)):
+            yield from ((f"{GATHER}, {bits}", str(shape), partial(build, shape, bits)) for shape in shapes)
+        elif dist.get_rank() == 0:
+            print(f"The {bits} case is left out: {obstacle}", flush=True)
 
 
 def _calibrate(cases: Cases, shape: Shape, ratio: float, device: torch.device) -> float:

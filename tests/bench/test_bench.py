@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import re
 import subprocess
 
 import pytest
@@ -9,7 +11,8 @@ import torch
 
 from mc2.bench import link, memory, results
 from mc2.bench.shapes import MODELS, Shape, parse_shape
-from tests.support import models
+from mc2.cli import main
+from tests.support import models, npu_double
 from tests.support.commands import MC2, run, succeeded
 from tests.support.pool import on_ranks
 
@@ -17,8 +20,9 @@ QUICK = [*MC2, "bench", "--device", "cpu", "--repeats", "2", "--shape", "32x16x8
 
 
 def test_bench_writes_a_table_json_and_a_chart(tmp_path):
-    outputs = ["--json", tmp_path / "results.json", "--chart", tmp_path / "chart.png"]
-    result = succeeded(run([*QUICK, "--cases", "ops", "layers", "step", "--seq-length", "2", *outputs]))
+    outputs = ["--json=~/results.json", "--chart=~/chart.png"]
+    cases = ["--cases", "ops", "layers", "step", "--seq-length", "2"]
+    result = succeeded(run([*QUICK, *cases, *outputs], HOME=str(tmp_path)))
     document = json.loads((tmp_path / "results.json").read_text())
     assert (document["version"], document["device"], document["ranks"], len(document["cases"])) == (1, "cpu", 2, 8)
     for case in document["cases"]:
@@ -28,6 +32,11 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path):
         assert 0 < ours["quartiles_ms"][0] <= ours["median_ms"] <= ours["quartiles_ms"][1]
         assert ours["saved_bytes"] <= stock["saved_bytes"]
         assert f"{case['name']}: {case['shape']}" in result.stdout
+        paths = [figures["path"] for figures in case["contenders"].values()]
+        assert re.fullmatch(
+            r"(torch,torch \([a-z, -]+\),)?megatron,.+,pipelined \(collective .*x4\),.+", ",".join(paths)
+        )
+        assert all(f"  {path}\n" in result.stdout for path in paths)
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -36,6 +45,40 @@ def test_each_further_case_has_its_own_yardstick():
     assert "matmul_all_reduce: 32x16x8" in result.stdout
     for yardstick in ("mc2, no adapter", "mc2, padded", "16-bit transfer alone"):
         assert result.stdout.count(f'x the speed of "{yardstick}"') == 2
+
+
+def test_each_case_reaches_its_operator_on_an_a2(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(  # an A2 has no fp8
+        "import torch\n"
+        "def to(tensor, *args, _real=torch.Tensor.to, **options):\n"
+        "    if any(arg is torch.float8_e4m3fn for arg in args):\n"
+        "        raise RuntimeError('aclnnCast failed')\n"
+        "    return _real(tensor, *args, **options)\n"
+        "torch.Tensor.to = to\n"
+    )
+    options = ["--ranks", "2", "--repeats", "1", "--shape", "8x256x8", "--json", tmp_path / "results.json"]
+    result = run(
+        [*MC2, "bench", *options, "--cases", "quantized", "ops", "all-reduce"], path=[npu_double.PATH, tmp_path]
+    )
+    assert "The fp8 case is left out: this device cannot convert to fp8" in succeeded(result).stdout
+    cases = json.loads((tmp_path / "results.json").read_text())["cases"]
+    names = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce", "all_gather_matmul, int8")
+    assert {case["name"]: case["contenders"]["mc2"]["path"] for case in cases} == dict.fromkeys(names, "ascend")
+
+
+@pytest.mark.parametrize("world", [2, 4, 8, 16, 32])
+def test_the_widened_step_is_within_the_operators_limits(world):
+    model = MODELS["small"].widened(256 * world)
+    assert min(min(shape.k, shape.n) for _, shape in model.linears(world)) == 256
+    assert model.vocabulary // world >= 256
+    assert model.query_groups % world == 0
+
+
+def test_an_output_that_is_no_regular_file_is_refused_before_the_ranks_start(tmp_path, capsys):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--json", str(tmp_path / "pipe")])
+    assert "Name a regular file" in capsys.readouterr().err
 
 
 def test_link_limits_only_a_private_loopback():
