@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import datetime
+import importlib.util
 import logging
 import os
 import signal
@@ -176,6 +177,8 @@ def _join(args: argparse.Namespace, workdir: str | None) -> torch.device:
     logging.getLogger("megatron").setLevel(logging.ERROR)
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    if device_type == "npu" and getattr(args, "mindspeed", False) and importlib.util.find_spec("mindspeed"):
+        _load_mindspeed()
     adapt_megatron_to(device_type)
     device = torch.device("cpu")
     if device_type != "cpu":
@@ -189,3 +192,17 @@ def _join(args: argparse.Namespace, workdir: str | None) -> torch.device:
         timeout=datetime.timedelta(seconds=args.timeout),
     )
     return device
+
+
+def _load_mindspeed() -> None:
+    os.environ.setdefault("MIND_SPEED_LOG_LEVEL", "ERROR")  # every rank would log to standard output
+    arguments, sys.argv = sys.argv, sys.argv[:1]  # it would copy our flags into every TransformerConfig
+    try:
+        importlib.import_module("mindspeed.megatron_adaptor")
+    except Exception as error:
+        raise RuntimeError(
+            f"mc2: MindSpeed is installed, but its adaptor did not load:\n{traceback.format_exc()}"
+            "Use the MindSpeed branch that goes with your Megatron, or add --no-mindspeed if your job does without it."
+        ) from error
+    finally:
+        sys.argv = arguments

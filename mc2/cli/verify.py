@@ -1,10 +1,13 @@
-"""``mc2 verify``: train a small real GPT on real text, stock and fused, and compare the two at every step."""
+"""``mc2 verify``: run Megatron's linears and a small GPT stock and fused, on each path, and compare the two."""
 
 import argparse
-import math
+import gc
+import platform
+import sys
+import textwrap
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from importlib import metadata
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,20 +16,15 @@ from torch import Tensor
 import mc2
 from mc2.backends.ascend_limits import LEAST_K
 from mc2.bench import gpt
+from mc2.bench.checks import BATCH, CHECKS, HEAD_SIZE, INT8, Check, Setup
+from mc2.bench.verdicts import FAILED, FELL_BACK, TOLERANCE, judge
 from mc2.cli import ranks
-from mc2.core import collectives, devices
+from mc2.core import devices
 from mc2.core.arguments import add_setting_flags, settings_from
+from mc2.core.files import user_path
 from mc2.core.log import logger
 
-# The largest relative difference, in a loss or in one parameter's gradient, that rounding explains.
-_TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
-_HEAD_SIZE = 32
-_FLOAT16_LOSS_SCALE = 1024.0
-
-
-class Difference(NamedTuple):
-    size: float
-    where: str
+_WIDTH = 110
 
 
 def main(argv: list[str]) -> int:
@@ -34,13 +32,18 @@ def main(argv: list[str]) -> int:
     ranks.add_arguments(parser)
     count: dict[str, Any] = {"type": ranks.positive, "metavar": "N"}
     parser.add_argument("--tp", **count, help="tensor-parallel size (default: all ranks, or 8 if there are more)")
-    parser.add_argument("--dtype", choices=_TOLERANCE, help="default: bfloat16 on accelerators, float32 on CPU")
+    parser.add_argument(
+        "--dtype", choices=("float32", "float16", "bfloat16"), help="default: bfloat16 on accelerators, float32 on CPU"
+    )
     parser.add_argument(
         "--hidden", **count, help="default: 256 a rank on accelerators, the operators' least; 64 on CPU"
     )
     parser.add_argument("--seq-length", **count, help="default: 64 a rank")
     parser.add_argument("--steps", **count, default=6, help="optimizer steps (default: 6)")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's language reference")
+    parser.add_argument("--text", type=user_path, metavar="FILE", help="default: Python's language reference")
+    parser.add_argument(
+        "--no-mindspeed", dest="mindspeed", action="store_false", help="on an NPU, do not load MindSpeed's adaptor"
+    )
     add_setting_flags(parser, ("backend", "schedule", "chunks", "all_gather_recomputation", "check", "tune"))
     args = parser.parse_args(argv)
     if args.text and not args.text.is_file():
@@ -50,32 +53,62 @@ def main(argv: list[str]) -> int:
 
 def _verify(args: argparse.Namespace, device: torch.device) -> int:
     _fill_in_sizes(args, device)
-    text = _read_text(args)
-    group = gpt.start_megatron(args.tp, args.timeout)
-    mc2.turbo_config.update(**settings_from(args))
-    logger.disabled = True  # the report is printed below, whole
+    setup = Setup(device, getattr(torch, args.dtype), args.hidden, args.seq_length, args.steps, _read_text(args))
+    gpt.start_megatron(args.tp, args.timeout)
+    mc2.turbo_config.update(**(settings := settings_from(args)))
+    logger.disabled = True  # every enable() would log its report
+    gc.freeze()  # or every collection would walk all of torch
     _say(
-        f"mc2 verify: {dist.get_world_size()} ranks on {device.type} ({devices.hardware_name(device)}), "
-        f"TP={args.tp} with sequence parallelism, {args.dtype}, hidden {args.hidden}, {args.seq_length}x4 tokens"
+        f"mc2 verify: {dist.get_world_size()} {device.type.upper()} ranks ({devices.hardware_name(device)}), "
+        f"TP={args.tp}, {args.dtype}, hidden {args.hidden}, {args.seq_length}x{BATCH} tokens"
+        + "".join(f", {name}={value}" for name, value in settings.items())
     )
-    worst = max(_train(args, text, device, group, frozen) for frozen in (False, True))
-    paths = mc2.report()
-    everyone = collectives.share((worst, paths.fused_calls), None, device)
-    worst = max(Difference(*difference) for difference, _ in everyone)
-    _say(f"\nPaths taken on rank 0:\n{paths}\n")
-    if device.type == "npu" and not any(entry.backend == "ascend" for entry in paths):
-        _say("Note: no call reached torch_npu's fused operators. The table says why.")
-    if not worst.size <= _TOLERANCE[args.dtype]:
-        _say(
-            f"FAILED: mismatch of {worst.size:.2e} in {worst.where}; at most {_TOLERANCE[args.dtype]:.0e} is allowed. "
-            "Run again with --mc2-check 1 to find the call, and do not train with these settings."
-        )
+    _say(", ".join(_versions(device)))
+    _say(f"\n{'check':23}{'result':11}{'difference':12}{'loss':14}path")
+    results = []
+    for check in CHECKS:
+        if check is INT8:
+            gpt.restart_megatron(args.timeout)
+        results += [_run(check, setup, in_pieces) for in_pieces in (False, True)]
+
+    limit = f"{TOLERANCE[setup.dtype]:.0e}"
+    if failed := results.count(FAILED):
+        _say(f"\nFAILED: {failed} of {len(results)} checks. A difference of {limit} is allowed. Do not train this way.")
         return 1
-    if not all(fused_calls for _, fused_calls in everyone):
-        _say("FAILED: nothing was fused. The table says why; it takes 2 or more ranks, and a backend that overlaps.")
-        return 1
-    _say(f"OK: fused matches stock to {worst.size:.2e} ({_TOLERANCE[args.dtype]:.0e} is allowed).")
+    but = f", but {count} fell back from the path under test" if (count := results.count(FELL_BACK)) else ""
+    _say(f"\nOK: all {len(results)} checks match stock Megatron within {limit} on {device.type.upper()}{but}.")
     return 0
+
+
+def _run(check: Check, setup: Setup, in_pieces: bool) -> str:
+    _say(f"{check.name + ' in pieces' * in_pieces:23}", end="")  # first, so that a hang or a crash shows its check
+    try:
+        result, why, path, difference, losses = judge(check, setup, in_pieces)
+    except Exception:
+        _say("error")
+        raise
+    loss = f"{losses[0]:.2f} -> {losses[-1]:.2f}" if losses else ""
+    _say(f"{result:11}{difference:<12.1e}{loss:13} {path}")
+    for line in textwrap.wrap(why, _WIDTH - 4):
+        _say(f"    {line}")
+    return result
+
+
+def _versions(device: torch.device) -> Iterator[str]:
+    yield from (f"mc2 {_installed('mc2-fusion')}", f"Python {platform.python_version()}", f"torch {torch.__version__}")
+    if device.type == "npu":
+        torch_npu = sys.modules["torch_npu"]
+        cann = getattr(torch_npu.npu.utils, "get_cann_version", str)()  # which older releases lack
+        yield from (f"torch_npu {torch_npu.__version__}", f"CANN {cann or 'unknown'}")
+    yield f"Megatron {sys.modules['megatron.core'].__version__}"
+    yield f"MindSpeed {_installed('mindspeed')}" if "mindspeed.megatron_adaptor" in sys.modules else "no MindSpeed"
+
+
+def _installed(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "from source"
 
 
 def _fill_in_sizes(args: argparse.Namespace, device: torch.device) -> None:
@@ -87,7 +120,7 @@ def _fill_in_sizes(args: argparse.Namespace, device: torch.device) -> None:
     args.seq_length = args.seq_length or 64 * args.tp
     for name, value, unit in (
         ("the number of ranks", world, args.tp),
-        ("--hidden", args.hidden, args.tp * _HEAD_SIZE),
+        ("--hidden", args.hidden, args.tp * HEAD_SIZE),
         ("--seq-length", args.seq_length, args.tp),
     ):
         if value % unit:
@@ -104,52 +137,6 @@ def _read_text(args: argparse.Namespace) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
-def _batches(args: argparse.Namespace, text: Tensor, device: torch.device) -> Iterator[Tensor]:
-    windows = text.unfold(0, args.seq_length + 1, 1)
-    for starts in torch.randint(len(windows), (args.steps, 4), generator=torch.Generator("cpu").manual_seed(0)):
-        yield windows[starts].long().to(device)
-
-
-def _train(
-    args: argparse.Namespace, text: Tensor, device: torch.device, group: dist.ProcessGroup, frozen: bool
-) -> Difference:
-    """Both passes of a step start from the same weights, so that rounding cannot add up and hide a fault."""
-    config = gpt.transformer_config(args.hidden, args.hidden // _HEAD_SIZE, 2, getattr(torch, args.dtype))
-    model = gpt.build_gpt(config, LEAST_K * args.tp, args.seq_length, device)
-    if frozen:
-        gpt.freeze_linears(model)
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    scale = _FLOAT16_LOSS_SCALE if args.dtype == "float16" else 1.0
-    optimizer = torch.optim.SGD(trained.values(), lr=0.1 / scale, momentum=0.5)
-    kind = "frozen" if frozen else "trainable"
-    _say(f"\n{kind.capitalize()} linears\nstep  stock loss  fused loss  largest gradient difference")
-    worst = Difference(0.0, "")
-    for step, tokens in enumerate(_batches(args, text, device), start=1):
-        stock_loss = gpt.loss_and_backward(model, tokens, group, scale)
-        stock = {name: parameter.grad for name, parameter in trained.items()}
-        mc2.enable()
-        fused_loss = gpt.loss_and_backward(model, tokens, group, scale)
-        mc2.disable()
-        gradient = max(Difference(_relative(trained[name].grad, grad), name) for name, grad in stock.items())
-        gradient = max(Difference(*found) for found in collectives.share(gradient, group, device))
-        _say(f"{step:4}  {float(stock_loss):10.6f}  {float(fused_loss):10.6f}  {gradient.size:.2e}  {gradient.where}")
-        worst = max(
-            worst,
-            Difference(gradient.size, f"the gradient of {gradient.where} ({kind}, step {step})"),
-            Difference(_relative(fused_loss, stock_loss), f"the loss ({kind}, step {step})"),
-        )
-        optimizer.step()
-    return worst
-
-
-def _relative(fused: Tensor | None, stock: Tensor | None) -> float:
-    """Infinite for a NaN or a missing gradient, which ``max`` would otherwise pass over."""
-    if fused is None or stock is None:
-        return math.inf
-    difference = float((fused.float() - stock.float()).norm() / stock.float().norm().clamp_min(1e-30))
-    return math.inf if math.isnan(difference) else difference
-
-
-def _say(text: str) -> None:
+def _say(text: str, end: str = "\n") -> None:
     if dist.get_rank() == 0:
-        print(text, flush=True)
+        print(text, end=end, flush=True)

@@ -1,45 +1,70 @@
 """mc2 verify, and the ranks that it and bench start."""
 
+import platform
 import re
 import signal
 
 import psutil
 import pytest
+import torch
 
+from tests.support import npu_double
 from tests.support.commands import MC2, finish, run, run_as_ranks, start, succeeded
 
 VERIFY = [*MC2, "verify", "--device", "cpu"]
 
 
+def checks_in(output):
+    """Each check's result, losses and path."""
+    rows = re.findall(r"^(\S.*?) +(ok|fell back|FAILED) +\S+ +(?:(\S+) -> (\S+) +)?(.*)$", output, re.MULTILINE)
+    assert len(rows) == 14
+    return {name: (result, losses, path) for name, result, *losses, path in rows}
+
+
+@pytest.fixture
+def broken_mindspeed(tmp_path):
+    (tmp_path / "mindspeed").mkdir()
+    (tmp_path / "mindspeed" / "megatron_adaptor.py").write_text(
+        "import sys\nraise ImportError(f'flags {sys.argv[1:]}, Megatron first: {\"megatron.core\" in sys.modules}')"
+    )
+    return tmp_path
+
+
 @pytest.mark.megatron
-def test_verify_passes_on_the_pipelined_path():
-    output = succeeded(run(VERIFY)).stdout
-    for section in output.split("linears\n")[1:]:
-        losses = [float(loss) for loss in re.findall(r"^ +\d+ +\S+ +(\S+)", section, re.MULTILINE)]
-        assert len(losses) == 6
-        assert losses[-1] < losses[0]
-    assert re.search(r"(?s)Trainable.*Frozen.*pipelined \(direct.*\nOK", output)
+def test_verify_passes_on_the_pipelined_path(tmp_path):
+    (tmp_path / "text").write_text(__doc__ * 9)
+    output = succeeded(run([*VERIFY, "--steps", "3", "--text=~/text"], HOME=str(tmp_path))).stdout
+    for name, (result, (first, last), path) in checks_in(output).items():
+        assert (result, path[:9]) == ("ok", "pipelined")
+        assert "x3" in path or "in pieces" not in name
+        assert float(last) < float(first) if "GPT" in name or "LoRA" in name else not first
+    assert f"Python {platform.python_version()}, torch {torch.__version__}, Megatron 0." in output
+    assert output.endswith("\nOK: all 14 checks match stock Megatron within 1e-04 on CPU.\n")
+
+
+def test_verify_reaches_every_operator_of_an_a2_and_the_fallback(broken_mindspeed):
+    command = [*MC2, "verify", "--ranks", "2", "--steps", "1", "--seq-length", "8", "--no-mindspeed"]
+    output = succeeded(run(command, path=[npu_double.PATH, broken_mindspeed])).stdout
+    for name, (result, _, path) in checks_in(output).items():
+        assert (name, result, "ascend" in path) == (name, "ok", "in pieces" not in name)
+    assert re.match(
+        r"mc2 verify: 2 NPU ranks \(Ascend910B3\).*\n.*torch_npu 2.7.1, CANN 8.3.RC1.*no MindSpeed\n", output
+    )
+    assert max(map(len, output.splitlines())) <= 110
+
+
+def test_verify_loads_mindspeed_before_megatron_and_keeps_its_flags_from_it(broken_mindspeed):
+    result = run([*MC2, "verify", "--ranks", "2"], path=[npu_double.PATH, broken_mindspeed])
+    assert result.returncode == 1
+    assert re.search(r"ImportError: flags \[\], Megatron first: False\n.*add --no-mindspeed", result.stderr)
 
 
 def test_verify_joins_torchruns_ranks_and_fails_when_nothing_is_fused():
-    results = run_as_ranks(2, [*VERIFY, "--steps", "1", "--mc2-backend", "reference"])
+    results = run_as_ranks(2, [*VERIFY, "--steps", "1", "--seq-length", "8", "--mc2-backend", "reference"])
     assert [result.returncode for result in results] == [1, 1]
-    assert "FAILED: nothing was fused" in results[0].stdout
+    assert results[0].stdout.count("\n    not fused: chosen in the settings\n") == 7
+    assert "\nFAILED: 7 of 14 checks" in results[0].stdout
     assert results[1].stdout == ""
-
-
-@pytest.mark.parametrize("factor", ["1.01", "float('nan')"])
-def test_verify_fails_on_a_wrong_gradient_on_one_rank(factor, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os\n"
-        "if os.environ.get('RANK') == '1':\n"
-        "    import mc2.autograd.weight_grad as module\n"
-        "    import mc2.autograd.gradients as user\n"
-        f"    user.weight_gradient = lambda *args: module.weight_gradient(*args) * {factor}\n"
-    )
-    result = run([*VERIFY, "--steps", "1"], path=[tmp_path])
-    assert result.returncode == 1
-    assert re.search(r"FAILED: mismatch of (1.00e-02|inf) in the gradient of \S+weight \(trainable", result.stdout)
 
 
 def test_an_error_on_every_rank_is_printed_once():

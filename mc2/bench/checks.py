@@ -1,0 +1,163 @@
+"""What ``mc2 verify`` computes. Each check yields trials: one piece of work, to be run stock and then fused."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import mc2
+from mc2.backends.ascend_limits import LEAST_K
+from mc2.bench import gpt
+from mc2.core import collectives
+from mc2.core.call import ALL_REDUCE, GATHER, SCATTER
+
+HEAD_SIZE, BATCH = 32, 4
+LOSS = "the loss"
+_FLOAT16_LOSS_SCALE = 1024.0
+
+Results = dict[str, Tensor | None]
+"""Named tensors, which are compared row by row."""
+
+
+class Setup(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    hidden: int
+    length: int
+    steps: int
+    text: Tensor  # its bytes are the tokens
+
+
+class Trial(NamedTuple):
+    stock: Callable[[], Results]
+    fused: Callable[[], Results]
+
+
+class Check(NamedTuple):
+    name: str
+    trials: Callable[[Setup], Iterator[Trial]]
+    operations: tuple[str, ...] = (GATHER, SCATTER)  # each must take the path under test
+    dtype_suffix: str = ""  # of those operations' entries in the report
+
+
+def _linears(
+    setup: Setup, change: Callable[[Any], object] = lambda layer: None, micro_batches: int = 1
+) -> Iterator[Trial]:
+    """Forward and backward of a column and a row layer. ``change`` makes the fused layer differ from the stock one."""
+    random = _exact_in_int8(setup)
+    for kind in ("column", "row"):
+        stock, fused, x_shape, out_shape = _twin_layers(setup, kind, random)
+        change(fused)
+        stock.requires_grad_(fused.weight.requires_grad)
+        batches = [(random(*x_shape), random(*out_shape)) for _ in range(micro_batches)]
+        yield Trial(*(partial(_forward_and_backward, layer, kind, batches) for layer in (stock, fused)))
+
+
+def _forward_and_backward(layer: Any, kind: str, batches: list[tuple[Tensor, Tensor]]) -> Results:
+    for x, grad in batches:
+        x = x.clone().requires_grad_()
+        out = layer(x)[0]
+        out.backward(grad.clone())
+    results = {f"the {kind} layer's output": out.detach(), f"the {kind} layer's input gradient": x.grad}
+    if (weight := layer.weight).requires_grad:
+        # Megatron's DDP trusts main_grad only if this flag is set.
+        fused_gradient = weight.main_grad if getattr(weight, "grad_added_to_main_grad", False) else None
+        gradient = fused_gradient if layer.gradient_accumulation_fusion else weight.grad
+        results[f"the {kind} layer's weight gradient"] = gradient
+    return results
+
+
+def _fuse_main_grad(layer: Any) -> None:
+    layer.gradient_accumulation_fusion = True
+    layer.weight.main_grad = torch.zeros_like(layer.weight, dtype=torch.float32)
+    layer.weight.grad_added_to_main_grad = False
+
+
+def _prefill(setup: Setup) -> Iterator[Trial]:
+    """Inference without sequence parallelism, which is all that the vendor's all-reduce operator is for."""
+    random = _exact_in_int8(setup)
+    stock, fused, x_shape, _ = _twin_layers(setup, "row", random, sequence_parallel=False)
+    x = random(*x_shape)
+    bits = "the bits of the output, which differ between ranks"
+
+    @torch.no_grad()
+    def run_fused() -> Results:
+        out = fused.eval()(x)[0]
+        digest = hashlib.sha256(out.float().cpu().numpy().tobytes()).hexdigest()
+        distinct = len(set(collectives.share(digest, gpt.tensor_parallel_group(), setup.device)))
+        return {"the output": out, bits: torch.tensor([distinct])}
+
+    yield Trial(lambda: {"the output": stock(x)[0].detach(), bits: torch.tensor([1])}, run_fused)
+
+
+def _twin_layers(
+    setup: Setup, kind: str, random: Callable[..., Tensor], **options: Any
+) -> tuple[Any, Any, tuple[int, ...], tuple[int, ...]]:
+    """Two of Megatron's layers with one weight, and the shapes of their input and output."""
+    world = gpt.tensor_parallel_group().size()
+    shard, whole = (setup.length // world, BATCH, setup.hidden), (setup.length, BATCH, 3 * setup.hidden // world)
+    x_shape, out_shape = (shard, whole) if kind == "column" else (whole, shard)
+    weight = random(out_shape[-1], x_shape[-1], shared_scales=kind == "row")
+    layers = [gpt.build_linear(kind, x_shape[-1], out_shape[-1], setup.dtype, setup.device, **options) for _ in "sf"]
+    for layer in layers:
+        layer.weight.data.copy_(weight)
+    return layers[0], layers[1], x_shape, out_shape
+
+
+def _exact_in_int8(setup: Setup) -> Callable[..., Tensor]:
+    """Random rows that int8 holds without rounding, so that it can be held to the tolerance of full precision."""
+    own, shared = (torch.Generator("cpu").manual_seed(seed) for seed in (torch.distributed.get_rank() + 1, 0))
+
+    def random(*shape: int, shared_scales: bool = False) -> Tensor:
+        values = torch.randint(-127, 128, shape, generator=own, device="cpu")
+        values[..., 0] = 127
+        powers = torch.randint(7, 10, (*shape[:-1], 1), generator=shared if shared_scales else own, device="cpu")
+        return (values / 2.0**powers).to(setup.device, setup.dtype)
+
+    return random
+
+
+def _train(setup: Setup, change: Callable[[Any], object] = lambda model: None) -> Iterator[Trial]:
+    """Both passes of a step start from the same weights, so that rounding cannot add up and hide a fault."""
+    group = gpt.tensor_parallel_group()
+    config = gpt.transformer_config(setup.hidden, setup.hidden // HEAD_SIZE, 2, setup.dtype)
+    model = gpt.build_gpt(config, LEAST_K * group.size(), setup.length, setup.device)
+    change(model)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    scale = _FLOAT16_LOSS_SCALE if setup.dtype == torch.float16 else 1.0
+    optimizer = torch.optim.SGD(trained.values(), lr=0.1 / scale, momentum=0.5)
+
+    def run(tokens: Tensor) -> Results:
+        loss = gpt.loss_and_backward(model, tokens, group, scale)
+        # Each gradient is one long row: a single row of an embedding's can be all rounding.
+        gradients = {name: None if p.grad is None else p.grad.flatten() for name, p in trained.items()}
+        return {LOSS: loss[None], **{f"the gradient of {name}": grad for name, grad in gradients.items()}}
+
+    windows, generator = setup.text.unfold(0, setup.length + 1, 1), torch.Generator("cpu").manual_seed(0)
+    for starts in torch.randint(len(windows), (setup.steps, BATCH), generator=generator):
+        step = partial(run, windows[starts].long().to(setup.device))
+        yield Trial(step, step)
+        optimizer.step()
+
+
+def _add_adapters(model: Any) -> None:
+    for name, factor in mc2.lora.inject(model).named_parameters():
+        if name.endswith("lora_B"):  # left at zero, it would hide the first step's update and A's gradient
+            factor.data.copy_(0.02 * torch.randn(factor.shape, generator=torch.Generator("cpu").manual_seed(0)))
+
+
+INT8 = Check(
+    "int8", partial(_linears, change=lambda layer: mc2.quantize(layer.requires_grad_(False))), dtype_suffix="int8"
+)
+CHECKS = (
+    Check("linears", _linears),
+    Check("main_grad", partial(_linears, change=_fuse_main_grad, micro_batches=2)),
+    Check("GPT", _train),
+    Check("frozen GPT", partial(_train, change=gpt.freeze_linears)),
+    Check("LoRA", partial(_train, change=_add_adapters)),
+    Check("all-reduce", _prefill, (ALL_REDUCE,)),
+    INT8,
+)

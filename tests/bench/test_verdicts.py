@@ -1,0 +1,118 @@
+"""Each of mc2 verify's checks can fail. The faults go into torch and the vendor's operators, as a cluster's would."""
+
+import math
+import sys
+import types
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mc2
+from mc2.bench.checks import CHECKS, Setup
+from mc2.bench.verdicts import judge
+from tests.support import models, npu_double
+from tests.support.pool import on_ranks
+
+NAMED = {check.name: check for check in CHECKS}
+
+
+def verdict(name, in_pieces=False, dtype=torch.float32, hidden=64):
+    models.start()
+    text = torch.frombuffer(bytearray(__doc__.encode()), dtype=torch.uint8)
+    return judge(NAMED[name], Setup(torch.device("cpu"), dtype, hidden, 14, 1, text), in_pieces)
+
+
+def on_the_operators(name):
+    with mc2.turbo_config.override(backend="ascend"):
+        return verdict(name, dtype=torch.bfloat16, hidden=512)
+
+
+class WrongPiece(TorchDispatchMode):
+    """On rank 1, spoils the last row of each matmul of an odd size. Stock's linears make none."""
+
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        out = operator(*args, **kwargs or {})
+        if operator.overloadpacket is torch.ops.aten.mm and dist.get_rank() == 1 and any(n % 8 for n in out.shape):
+            out[-1] *= self.factor
+        return out
+
+
+@pytest.mark.megatron
+@on_ranks(2, cpu_only=True)
+def test_every_check_finds_one_wrong_row_of_a_piece_on_one_rank():
+    for name in NAMED:
+        with WrongPiece(1.1):
+            found = verdict(name, in_pieces=True)
+        assert (name, found.result, found.why[:8]) == (name, "FAILED", "mismatch")
+        assert verdict(name, in_pieces=True).result == "ok"
+    with WrongPiece(math.nan):
+        assert verdict("GPT", in_pieces=True).difference == math.inf
+
+
+@on_ranks(2, cpu_only=True)
+def test_operators_that_swap_two_ranks_rows_are_found():
+    for name in [name for name in NAMED if name != "all-reduce"]:
+        with npu_double.installed(fault="swap"):
+            found = on_the_operators(name)
+        assert (name, found.result, found.why[:8], found.path[:6]) == (name, "FAILED", "mismatch", "ascend")
+
+
+@on_ranks(2, cpu_only=True)
+def test_a_kernel_that_overwrites_main_grad_is_found():
+    kernels = types.SimpleNamespace(wgrad_gemm_accum_fp32=lambda x, grad, main_grad: main_grad.copy_(grad.t() @ x))
+    assert verdict("main_grad", dtype=torch.bfloat16).result == "ok"
+    sys.modules["fused_weight_gradient_mlp_cuda"] = kernels
+    try:
+        found = verdict("main_grad", dtype=torch.bfloat16)
+    finally:
+        del sys.modules["fused_weight_gradient_mlp_cuda"]
+    assert (found.result, found.why.endswith("layer's weight gradient")) == ("FAILED", True)
+
+
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize("scale", ["x1_scale", "x2_scale"])
+def test_an_operator_that_reads_a_neighbours_int8_scale_is_found(scale):
+    with npu_double.installed() as double:
+        scatter = double.npu_mm_reduce_scatter_base
+        double.npu_mm_reduce_scatter_base = lambda *args, **options: scatter(
+            *args, **{name: value.roll(1) if name == scale else value for name, value in options.items()}
+        )
+        found = on_the_operators("int8")
+    assert (found.result, found.why.endswith("the row layer's output")) == ("FAILED", True)
+
+
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize(("factors", "where"), [((2, 2), "in the output"), ((1, 1.01), "differ between ranks")])
+def test_an_all_reduce_that_is_wrong_or_differs_between_ranks_is_found(factors, where):
+    with npu_double.installed() as double:
+        operator = double.npu_mm_all_reduce_base
+        double.npu_mm_all_reduce_base = lambda *args: operator(*args) * factors[dist.get_rank()]
+        found = on_the_operators("all-reduce")
+    assert (found.result, found.why.endswith(where)) == ("FAILED", True)
+
+
+@on_ranks(2, cpu_only=True)
+def test_a_check_that_misses_its_path_says_so():
+    with npu_double.installed(npu_double.A3):
+        all_reduce = on_the_operators("all-reduce")
+        assert on_the_operators("linears").result == "ok"
+        int8 = on_the_operators("int8")  # its backward, in 16 bits, does reach the operators
+    assert (all_reduce.result, "A2" in all_reduce.why) == ("fell back", True)
+    assert (int8.result, "16-bit mode" in int8.why, "ascend" in int8.path) == ("fell back", True, True)
+
+    report = mc2.report
+    for change, why in (
+        ({"path": "pipelined (collective x1)"}, "not cut into pieces"),
+        ({"backend": "megatron"}, "not fused"),
+        ({"operation": "all_gather"}, "not fused: no all_gather_matmul"),
+    ):
+        with mock.patch.object(mc2, "report", lambda c=change, **_: [e._replace(**c) for e in report()]):
+            found = verdict("linears", in_pieces=True)
+        assert (found.result, found.why[: len(why)]) == ("FAILED", why)
