@@ -1,7 +1,9 @@
 """Follows a job while mc2 is enabled, to log the report once and to run ``--mc2-profile``."""
 
 import atexit
+import concurrent.futures.process  # noqa: F401 (its exit hook must be older than ours, to run after it)
 import sys
+import threading
 from contextlib import ExitStack
 from typing import Any
 
@@ -49,11 +51,12 @@ class Watcher:
             if settings.profile is not None:
                 self._profile = ExitStack()
                 self._profile.enter_context(profile(settings.profile))
+                # torch_npu writes a trace in a process pool, which takes no work by the time that atexit's hooks run.
+                threading._register_atexit(self._profile.close)  # type: ignore[attr-defined]
         elif self._steps > settings.profile_steps:
             self._end_profile()
 
     def _at_exit(self) -> None:
-        self._end_profile()
         crashed = hasattr(sys, "last_value")
         if self._steps == 0 and self._rank == 0 and not crashed:
             self._log_report()

@@ -17,6 +17,11 @@ from mc2.core.call import ALL_REDUCE, GATHER, BackendPlan, SharedCall
 from mc2.core.files import replacing, user_path
 from mc2.core.log import global_rank, logger
 
+_NO_TRACE = (
+    "torch_npu writes none in a daemon process, from an atexit hook, or into a path with = + : @ or a comma. "
+    "Its own log says which it was."
+)
+
 
 class _Timings:
     def __init__(self) -> None:
@@ -88,8 +93,7 @@ def profile(directory: str | os.PathLike[str] = "mc2-profile") -> Iterator[Any]:
         with replacing(Path(directory, f"rank{rank}.json")) as draft:
             profiler.export_chrome_trace(str(draft))
     except OSError as error:
-        # Not worth a training job. torch_npu writes nothing, and raises nothing, for a path that it dislikes.
-        logger.warning("rank %d wrote no trace (%s). On an NPU, name a folder without = + : @ or a comma.", rank, error)
+        logger.warning("rank %d wrote no trace (%s). %s", rank, error, _NO_TRACE)  # not worth a training job
     if rank == 0:
         print(f"mc2 profile of rank 0; the traces are in {directory}\n{timings.table()}", flush=True)
 

@@ -2,6 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import multiprocessing
+import shutil
+import tempfile
 import types
 
 import torch
@@ -15,5 +18,7 @@ class profile(torch.profiler.profile):
 
     def export_chrome_trace(self, path):
         """The real one hands the work to a pool, which takes none once Python is exiting, and it raises nothing."""
-        with contextlib.suppress(RuntimeError), concurrent.futures.ThreadPoolExecutor(1) as pool:
-            pool.submit(super().export_chrome_trace, path)
+        with tempfile.NamedTemporaryFile(suffix=".json") as raw, contextlib.suppress(RuntimeError):
+            super().export_chrome_trace(raw.name)
+            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+                pool.submit(shutil.copyfile, raw.name, path)
