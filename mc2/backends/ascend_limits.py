@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import socket
 import weakref
 from typing import Any, NamedTuple
 
@@ -25,12 +26,13 @@ class Family(NamedTuple):
     name: str
     group_sizes: tuple[int, ...]
     one_communicator: bool = False
+    one_host: bool = False
     gather_bytes: float = _UNLIMITED  # of the gathered input
     scatter_bytes: float = _UNLIMITED  # of the product before it is scattered
 
 
 # The vendor gives both volumes as approximate, so each is read in decimal units, the lower reading.
-_A2 = Family("Atlas A2", (2, 4, 8), one_communicator=True)
+_A2 = Family("Atlas A2", (2, 4, 8), one_communicator=True, one_host=True)
 _A3 = Family("Atlas A3", (2, 4, 8, 16, 32), scatter_bytes=16 * 256e6)
 _950 = Family("Ascend 950", (2, 4, 8, 16, 32), gather_bytes=63 * 256e6, scatter_bytes=16 * 256e6)
 _FAMILY_OF_SOC = {**dict.fromkeys(range(220, 226), _A2), **dict.fromkeys(range(250, 257), _A3), 260: _950}
@@ -39,7 +41,7 @@ _FAMILY_OF_SOC = {**dict.fromkeys(range(220, 226), _A2), **dict.fromkeys(range(2
 class Terms(NamedTuple):
     """What a group's ranks agreed at its first call within the limits. It holds until the group is destroyed."""
 
-    may_fuse: bool
+    refusal: str | None
     int8_refusal: str | None
 
 
@@ -82,10 +84,9 @@ def refusal(call: SharedCall) -> str | None:
 
 def vote(call: SharedCall) -> str | None:
     """Why this group cannot fuse a call that is within the limits, or None. Its first such call is a collective."""
-    family = _FAMILY_OF_SOC[vendor().npu.get_soc_version()]
-    may_fuse, int8_refusal = _terms.get(call.group) or _agree(call, family)
-    if not may_fuse:
-        return f"{family.name} fuses on one communicator only, and another group has it"
+    group_refusal, int8_refusal = _terms.get(call.group) or _agree(call)
+    if group_refusal:
+        return group_refusal
     if call.op == ALL_REDUCE and int8_refusal is None:
         return "the group runs the int8 operators, whose mode the all-reduce operator lacks"
     return int8_refusal if call.quantized else None
@@ -96,13 +97,20 @@ def uses_aiv(group: ProcessGroup) -> bool:
     return _terms[group].int8_refusal is None
 
 
-def _agree(call: SharedCall, family: Family) -> Terms:
+def _agree(call: SharedCall) -> Terms:
     """The ranks vote, because they may differ: one can already belong to a group that the others have never seen."""
+    family = _FAMILY_OF_SOC[vendor().npu.get_soc_version()]
     live = dist.distributed_c10d._world.pg_map
-    taken = family.one_communicator and any(terms.may_fuse and group in live for group, terms in _terms.items())
+    taken = family.one_communicator and any(not terms.refusal and group in live for group, terms in _terms.items())
     obstacle = _aiv_obstacle(call.group) if call.quantized else "the group began in the operators' 16-bit mode"
-    anyone_taken, obstacles = zip(*collectives.share((taken, obstacle), call.group, call.device), strict=True)
-    _terms[call.group] = Terms(not any(anyone_taken), next(filter(None, obstacles), None))
+    votes = collectives.share((socket.gethostname(), taken, obstacle), call.group, call.device)
+    hosts, anyone_taken, obstacles = zip(*votes, strict=True)
+    reason = None
+    if family.one_host and len(set(hosts)) > 1:
+        reason = f"{family.name} fuses within one host only, and the group spans {len(set(hosts))}"
+    elif any(anyone_taken):
+        reason = f"{family.name} fuses on one communicator only, and another group has it"
+    _terms[call.group] = Terms(reason, next(filter(None, obstacles), None))
     return _terms[call.group]
 
 
@@ -122,7 +130,9 @@ def _aiv_obstacle(group: ProcessGroup) -> str | None:
 def vendor() -> Any:
     try:
         import torch_npu
-    except ImportError as error:
+
+        _ = torch_npu.npu  # any folder of that name imports
+    except (ImportError, AttributeError) as error:
         raise RuntimeError(
             f"mc2: the ascend backend needs torch_npu, which did not import ({error}). "
             "Install it beside CANN, or use backend='auto' (--mc2-backend auto)."

@@ -15,10 +15,10 @@ DIST_BACKEND = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
 def accelerators() -> tuple[str, int]:
     """This machine's kind of accelerator and their number, or ``("cpu", 0)``."""
     with contextlib.suppress(ImportError):
-        import torch_npu
+        from torch_npu import npu  # `import torch_npu` would accept any folder of that name
 
-        if torch_npu.npu.is_available():
-            return "npu", torch_npu.npu.device_count()
+        if npu.is_available():
+            return "npu", npu.device_count()
     if torch.cuda.is_available():
         return "cuda", torch.cuda.device_count()
     return "cpu", 0
