@@ -3,6 +3,7 @@
 Where MindSpeed's adaptor is loaded, this is left to it. Nothing here imports Megatron.
 """
 
+import functools
 import os
 import re
 from types import ModuleType
@@ -13,13 +14,17 @@ import wrapt
 
 from mc2.core import patch_state
 
+from . import mindspeed
+
 
 def apply() -> None:
     if not patch_state.first_time("without_cuda"):
         return
     # Megatron compiles its fused activations, which takes a C++ compiler on CPU and a Triton port on an NPU.
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron insists on it, and only CUDA reads it
     _name_tensor_types_as_cudas()
+    wrapt.register_post_import_hook(_drop_cuda_fusions, "megatron.training.arguments")
     wrapt.register_post_import_hook(_patch_rng, "megatron.core.tensor_parallel.random")
     wrapt.register_post_import_hook(_skip_empty_fp8_cast, "megatron.core.optimizer.distrib_optimizer")
     wrapt.register_post_import_hook(_skip_fp8_repair, "megatron.training.checkpointing")
@@ -35,6 +40,22 @@ def _name_tensor_types_as_cudas() -> None:
         return re.sub(r"^torch\.(npu\.|cuda\.)?", "torch.cuda.", result) if isinstance(result, str) else result
 
     torch.Tensor.type = type_  # type: ignore[method-assign, assignment]
+
+
+def _drop_cuda_fusions(module: ModuleType) -> None:
+    """Megatron's arguments turn these on by default, and their kernels are Apex's or TransformerEngine's."""
+    validate = module.validate_args
+
+    @functools.wraps(validate)
+    def validate_args(args: Any, *rest: Any, **options: Any) -> Any:
+        from megatron.core.tensor_parallel import layers
+
+        if not mindspeed.is_loaded():  # which has kernels of its own, even if it came after Megatron
+            args.masked_softmax_fusion = args.apply_rope_fusion = False
+            args.gradient_accumulation_fusion &= layers._grad_accum_fusion_available  # mc2.enable() supplies it
+        return validate(args, *rest, **options)
+
+    vars(module)["validate_args"] = validate_args
 
 
 def _patch_rng(module: ModuleType) -> None:
