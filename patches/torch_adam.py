@@ -35,8 +35,11 @@ def _mend_steps(module: ModuleType) -> None:
     @functools.wraps(load)
     def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
         load(self, *args, **kwargs)
-        # Megatron gives all parameters one counter, to which torch's Adam would add 1 for each of them.
-        for state in self.optimizer.state.values():
-            state["step"] = state["step"].clone()
+        # Megatron gives all parameters one counter, to which torch's Adam would add 1 for each of them. With some
+        # checkpoint formats it then overwrites that with the count from before the load.
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                state = self.optimizer.state[parameter]
+                state["step"] = torch.full_like(state["step"], group["step"])
 
     cls.state_dict, cls.load_state_dict = state_dict, load_state_dict

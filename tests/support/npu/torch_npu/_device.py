@@ -95,8 +95,8 @@ class _Generator(torch.Generator, metaclass=_AnyGenerator):
 
 def _device(tensor, _real=torch.Tensor.device):
     """mc2, and only mc2, is told that a tensor is on the NPU, so that it takes the paths it would take there."""
-    if not tensor.is_npu:
-        return _real.__get__(tensor)
+    if (device := _real.__get__(tensor)).type != "cpu" or is_on_host(tensor):
+        return device
     asker = sys._getframe(1).f_globals.get("__name__", "")
     return torch.device("npu", npu.current_device()) if asker.startswith("mc2.") else _STAND_IN
 
