@@ -1,16 +1,23 @@
-"""Megatron on CPU: what it asks of CUDA is answered by the CPU, or does nothing. Nothing here imports Megatron."""
+"""Megatron on CPU: what it asks of CUDA is answered by the CPU, or does nothing. Nothing here imports Megatron.
+
+All of the process shares these replacements, so a call that works without CUDA must keep its result.
+"""
 
 import contextlib
 import functools
 import inspect
+import logging
 import os
+import re
+import sys
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import FrameType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import wrapt
+from torch.jit._builtins import _register_builtin
 
 from mc2.core import patch_state
 
@@ -26,6 +33,10 @@ def apply() -> None:
     _patch_tensors()
     dist.init_process_group = _on_gloo(dist.init_process_group)
     dist.all_to_all_single = _with_listed_splits(dist.all_to_all_single)
+    # The CPU's generator stands in for the GPU's, so every draw would set off this warning.
+    logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
+        lambda record: not record.getMessage().startswith("CPU RNG state changed")
+    )
     for name, hook in {
         "megatron.core.transformer.moe.moe_utils": _patch_moe,
         "megatron.core.models.common.embeddings.rotary_pos_embedding": _patch_rope,
@@ -51,14 +62,14 @@ def _patch_cuda_module() -> None:
     generator = {
         "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
         "set_rng_state": _set_rng_state,
-        "manual_seed": torch.default_generator.manual_seed,
+        "manual_seed": _manual_seed,
     }
     vars(torch.cuda.random).update(generator)
     # Each replacement is an object of its own, because Dynamo tells torch's functions apart by identity.
     vars(torch.cuda).update(
         generator,
         current_device=lambda: "cpu",
-        device_count=lambda: 1,
+        device_count=_device_count,
         set_device=lambda device: None,
         synchronize=lambda device=None: None,
         get_device_properties=lambda *args: _PROPERTIES,
@@ -78,6 +89,23 @@ class _NoMemory(dict[str, int]):
         return 0
 
 
+def _is_megatrons(caller: FrameType) -> bool:
+    return caller.f_globals.get("__name__", "").startswith(("megatron", "mindspeed"))
+
+
+def _manual_seed(seed: int) -> None:
+    # Other code expects the CPU's generator to be left alone.
+    if _is_megatrons(sys._getframe(1)):
+        torch.default_generator.manual_seed(seed)
+
+
+def _device_count() -> int:
+    # Megatron and its scripts divide by the count. Installed libraries ask in order to choose a device.
+    caller = sys._getframe(1)
+    is_installed = re.search(r"\b(site|dist)-packages\b", caller.f_code.co_filename)
+    return int(not is_installed or _is_megatrons(caller) or caller.f_globals.get("__name__") == "__main__")
+
+
 def _set_rng_state(new_state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     torch.set_rng_state(new_state)
 
@@ -86,32 +114,44 @@ def _is_cuda(device: Any) -> bool:
     return isinstance(device, str | torch.device) and str(device).startswith("cuda")
 
 
-def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+class _OnCpu(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
+    """One of torch's functions, with the CPU in place of CUDA.
+
+    It is equal to the original, since ``with torch.device(...)``, Dynamo and tensor subclasses look that up in tables.
+    """
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 and _is_cuda(args[1]):  # tensor.to("cuda")
+            args = (args[0], "cpu", *args[2:])
         if _is_cuda(kwargs.get("device")):
             kwargs["device"] = "cpu"
         if "pin_memory" in kwargs:
             kwargs["pin_memory"] = False
-        return function(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
-    return call
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return MethodType(self, instance) if instance is not None and hasattr(self.__wrapped__, "__get__") else self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__wrapped__.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any = None) -> Any:
+        return self
+
+    __copy__ = __deepcopy__
+
+
+def _stay(self: Any, *args: Any, **kwargs: Any) -> Any:
+    return self
 
 
 def _patch_tensors() -> None:
     for name in _FACTORIES:
-        setattr(torch, name, _on_cpu(getattr(torch, name)))
-    move = _on_cpu(torch.Tensor.to)
-
-    def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return move(self, *(("cpu", *args[1:]) if args and _is_cuda(args[0]) else args), **kwargs)
-
-    def stay(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self
-
-    for name, method in {"to": to, "cuda": stay, "record_stream": _nothing}.items():
+        setattr(torch, name, factory := _OnCpu(getattr(torch, name)))
+        _register_builtin(factory, f"aten::{name}")  # TorchScript goes by identity
+    for name, method in {"to": _OnCpu(torch.Tensor.to), "cuda": _stay, "record_stream": _nothing}.items():
         setattr(torch.Tensor, name, method)
-    torch.nn.Module.cuda = stay  # type: ignore[method-assign]
+    torch.nn.Module.cuda = _stay  # type: ignore[method-assign]
 
 
 def _on_gloo(init_process_group: Callable[..., None]) -> Callable[..., None]:
