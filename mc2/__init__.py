@@ -20,6 +20,8 @@ from mc2.ops.profiling import profile
 from mc2.ops.reporting import report
 from mc2.patches.switch import disable, enable, initialize_cfg_from_args
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ColumnSeqParallelLinear",
     "ColumnSeqParallelLinearWithFrozenWeight",

@@ -3,7 +3,8 @@
 import argparse
 import importlib
 import sys
-from importlib.metadata import version
+
+import mc2
 
 _COMMANDS = {
     "run": "run an unmodified training script, with --use-mc2 and the --mc2-* flags understood",
@@ -17,16 +18,10 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="mc2", description="Hide tensor-parallel communication behind the matmuls of Megatron's linears."
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"mc2 {mc2.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     # Each command parses the rest itself: `run` must pass a script's arguments on untouched.
     command = parser.parse_args(argv[:1]).command
     return importlib.import_module(f"mc2.cli.{command}").main(argv[1:])
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
-        print("mc2", version("mc2-fusion"))
-        parser.exit()
