@@ -4,9 +4,13 @@ import dataclasses
 import json
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+from mc2.core import files
+from mc2.core.log import global_rank
 
 
 class Kind(NamedTuple):
@@ -107,7 +111,30 @@ class Settings:
         for name in changes:
             if name not in names:
                 raise ValueError(f"mc2 has no setting {name!r}. Its settings are: {', '.join(names)}.")
-        return dataclasses.replace(self, **changes)
+        settings = dataclasses.replace(self, **changes)
+        for name in ("tune", "profile", "lora_save"):
+            if changes.get(name) is not None:
+                _check_output(name, changes[name])
+        return settings
+
+
+def _check_output(name: str, given: str | os.PathLike[str]) -> None:
+    """These paths are first written in mid-job, so a mistake must show when they are set."""
+    path = files.user_path(given)
+    if name == "profile":
+        path /= f"rank{global_rank()}.json"
+    elif name == "lora_save" and path.suffix != ".safetensors":
+        path /= "adapter.safetensors"
+    try:
+        files.check_writable(path)
+    except OSError as error:
+        # A read-only tuning file still gives its plans, and only rank 0 writes the adapters.
+        need_not_write = name == "tune" or (name == "lora_save" and global_rank() > 0)
+        if not (need_not_write and isinstance(error, PermissionError)):
+            raise ValueError(f"mc2: {name} cannot be {os.fspath(given)!r}: {error}") from None
+
+
+_changing = threading.Lock()
 
 
 class TurboConfig:
@@ -115,9 +142,11 @@ class TurboConfig:
 
     _settings: Settings
     _as_text: str  # what a compiled graph holds
+    _layers: dict[object, tuple[int | None, dict[str, Any]]]  # the lasting changes, then each block's thread and own
 
     def __init__(self) -> None:
-        self._adopt(Settings())
+        vars(self)["_layers"] = {None: (None, {})}
+        self._refresh()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -131,22 +160,32 @@ class TurboConfig:
         return repr(self._settings).replace("Settings", "turbo_config", 1)
 
     def update(self, **settings: Any) -> None:
-        """Change several settings at once."""
-        self._adopt(self._settings.replace(**settings))
+        """Change several settings at once. Inside this thread's ``override``, the change ends with that block."""
+        self._settings.replace(**settings)  # a bad value raises
+        with _changing:
+            mine = [changes for thread, changes in self._layers.values() if thread in (None, threading.get_ident())]
+            mine[-1].update(settings)
+            self._refresh()
 
     @contextmanager
     def override(self, **settings: Any) -> Iterator[None]:
-        """Change settings for a block. Every rank of a group must make the same change."""
-        before = self._settings
-        self.update(**settings)
+        """Change settings for a block. Every rank of a group must make the same change.
+
+        All threads see it, because autograd recomputes on threads of its own. Blocks may end in any order.
+        """
+        with _changing:
+            self._layers[block := object()] = (threading.get_ident(), {})
         try:
+            self.update(**settings)
             yield
         finally:
-            self._adopt(before)
+            with _changing:
+                del self._layers[block]
+                self._refresh()
 
-    def _adopt(self, settings: Settings) -> None:
-        object.__setattr__(self, "_settings", settings)
-        object.__setattr__(self, "_as_text", json.dumps(vars(settings), default=os.fspath))
+    def _refresh(self) -> None:
+        settings = Settings(**{name: value for _, changes in self._layers.values() for name, value in changes.items()})
+        vars(self).update(_settings=settings, _as_text=json.dumps(vars(settings), default=os.fspath))
 
 
 turbo_config = TurboConfig()

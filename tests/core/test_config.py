@@ -2,13 +2,17 @@
 
 import argparse
 import dataclasses
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 
 import mc2
 from mc2.core.arguments import flag_of
-from mc2.core.config import Settings
+from mc2.core.config import Settings, current_settings
 from mc2.core.log import logger
 from tests.support.commands import ROOT
 from tests.support.pool import on_ranks
@@ -44,6 +48,53 @@ def test_override_nests_and_restores_after_an_error():
             raise KeyError
         assert (mc2.turbo_config.backend, mc2.turbo_config.chunks) == ("auto", 2)
     assert mc2.turbo_config.chunks is None
+
+
+def test_overrides_in_two_threads_may_end_in_any_order():
+    config = mc2.turbo_config
+    first, second = config.override(chunks=2, backend="reference"), config.override(chunks=3)
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        one.submit(first.__enter__).result()
+        assert other.submit(lambda: config.backend).result() == "reference"  # as autograd's threads must
+        other.submit(second.__enter__).result()
+        other.submit(config.update, profile_steps=9).result()
+        config.check = 5  # in neither block, so it lasts
+        one.submit(first.__exit__, None, None, None).result()
+        assert (config.backend, config.chunks, config.profile_steps) == ("auto", 3, 9)
+        other.submit(second.__exit__, None, None, None).result()
+    assert Settings(**json.loads(config._as_text)) == current_settings() == Settings(check=5)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "message"),
+    [
+        ("profile", "notes.txt", "notes.txt is not a folder"),
+        ("profile", "fifo", "fifo is not a folder"),
+        ("tune", "fifo", "fifo is a pipe"),
+        ("tune", "", "is a folder"),
+        ("tune", "notes.txt/plans.json", "notes.txt is not a folder"),
+        ("lora_save", "notes.txt", "notes.txt is not a folder"),
+        ("lora_save", "notes.txt/a.safetensors", "notes.txt is not a folder"),
+    ],
+)
+def test_an_output_path_is_refused_when_it_is_set(name, path, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "notes.txt").touch()
+    os.mkfifo(tmp_path / "fifo")
+    with pytest.raises(ValueError, match=f"{name} cannot be '~/{path}'.*{message}"):
+        mc2.enable(**{name: f"~/{path}"})
+    assert current_settings() == Settings()
+    mc2.turbo_config.update(**{name: "~/new/place"})
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_read_only_place_is_refused_only_where_it_must_be_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *args: False)  # root may write anywhere
+    for rank, refused in {"0": ("profile", "lora_save"), "1": ("profile",)}.items():
+        monkeypatch.setenv("RANK", rank)
+        for name in ("tune", "profile", "lora_save"):
+            with pytest.raises(ValueError, match="read-only") if name in refused else nullcontext():
+                mc2.turbo_config.update(**{name: tmp_path / "out"})
 
 
 @on_ranks(1)
