@@ -34,6 +34,8 @@ def _load(path: Path) -> dict[str, Any]:
         check_regular(path)
         content = path.read_bytes() if path.exists() else b""
         document: Any = json.loads(content) if content.strip() else {"version": VERSION, "plans": {}}
+        if type(document["version"]) is not int:
+            raise ValueError(f"the version must be a whole number, not {document['version']!r}")
         if document["version"] == VERSION:
             for shapes in document["plans"].values():
                 for entry in shapes.values():

@@ -7,6 +7,7 @@ import pytest
 
 import mc2
 from mc2.core import files
+from mc2.ops import plan_file
 from tests.support.pool import on_ranks
 from tests.support.unsharded import Case
 
@@ -59,3 +60,10 @@ def test_a_tilde_is_the_home_folder(tmp_path):
             Case("column", trains="").check()
     assert {path.name for path in tmp_path.iterdir()} - {"plans.json.lock"} == {"plans.json", "traces"}
     assert list((tmp_path / "traces").glob("rank*.json"))
+
+
+@pytest.mark.parametrize("version", ['"1"', "true", "null"])
+def test_a_tuning_file_whose_version_is_no_number_is_damaged_and_not_newer(version, tmp_path):
+    (tmp_path / "plans.json").write_text(f'{{"version": {version}, "plans": {{}}}}')
+    with pytest.raises(ValueError, match=r"damaged.*must be a whole number"):
+        plan_file.read(tmp_path / "plans.json", "machine", "shape")
