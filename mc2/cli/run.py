@@ -1,7 +1,6 @@
 """``mc2 run``: an unmodified script, in this process, with mc2's flags taken out of its arguments."""
 
 import argparse
-import difflib
 import os
 import runpy
 import sys
@@ -23,7 +22,10 @@ def main(argv: list[str]) -> int:
     as_module = rest[:1] == ["-m"]
     _check(parser, script_argv := rest[as_module:], as_module)
     settings = settings_from(args)
-    mc2.turbo_config.update(**settings)
+    try:
+        mc2.turbo_config.update(**settings)
+    except ValueError as error:
+        parser.exit(2, f"{error}\n")
     if "lora_rank" not in settings and any(name.startswith("lora_") for name in settings):
         parser.error("the --mc2-lora-* flags do nothing without --mc2-lora-rank. Add it, or drop them.")
     if args.use_mc2:
@@ -62,11 +64,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check(parser: argparse.ArgumentParser, script_argv: list[str], as_module: bool) -> None:
-    for word in script_argv:
-        if word.startswith(("--mc2-", "--no-mc2-")):
-            flag = word.partition("=")[0]
-            nearest = difflib.get_close_matches(flag, parser._option_string_actions, n=1, cutoff=0)[0]
-            parser.error(f"{flag} is not one of mc2's flags. Did you mean {nearest}?")
     if not script_argv:
         parser.error("name the script to run, as in: mc2 run pretrain_gpt.py --use-mc2")
     if not as_module and not os.path.exists(script_argv[0]):

@@ -2,12 +2,20 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable
+import difflib
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mc2.core.config import SWITCH, Kind, Settings
 
 USE_FLAG = "--use-mc2"
+# Documents and chat programs turn -- into a dash.
+_MEANT_FOR_MC2 = re.compile(r"[-\u2010-\u2015]+(no[-_]?)?(use[-_]?mc2|mc2[-_])", re.IGNORECASE)
+_LINEAR_NAME = re.compile(r"(?!-)[^/]*(linear|proj|output_layer|mlp|attention)[^/]*")
 
 
 def flag_of(setting: str) -> str:
@@ -24,7 +32,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
             USE_FLAG, action="store_true", help="Hide tensor-parallel communication behind the linears' matmuls."
         )
     add_setting_flags(parser)
+    if isinstance(parser, argparse.ArgumentParser):
+        # Megatron and MindSpeed can ignore words that they do not know, and the job would train without them.
+        vars(parser)["parse_known_args"] = functools.partial(_parse_strictly, parser, parser.parse_known_args)
     return parser
+
+
+def _parse_strictly(
+    parser: argparse.ArgumentParser, parse: Callable[..., Any], args: Sequence[str] | None = None, namespace: Any = None
+) -> tuple[argparse.Namespace, list[str]]:
+    words = _with_targets_joined(sys.argv[1:] if args is None else args)
+    ours = {flag: action for flag, action in parser._option_string_actions.items() if _MEANT_FOR_MC2.match(flag)}
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        flag, _, value = word.partition("=")
+        if flag in ours and ours[flag].nargs == 0 and (value or following).lower() in ("false", "off", "no", "0"):
+            mend = f"write --no-{flag[2:]}" if f"--no-{flag[2:]}" in ours else "leave it out"
+            parser.error(f"{flag} takes no value. For the opposite, {mend}.")
+    namespace, rest = parse(words, namespace)
+    for flag in (word.partition("=")[0] for word in rest if _MEANT_FOR_MC2.match(word)):
+        if flag in ours:
+            parser.error(f"{flag} has no effect after --. Put it earlier.")
+        nearest = difflib.get_close_matches(flag.lower().replace("_", "-"), ours, n=1, cutoff=0)[0]
+        parser.error(f"{flag} is not one of mc2's flags. Did you mean {nearest}?")
+    return namespace, rest
+
+
+def _with_targets_joined(words: Sequence[str]) -> list[str]:
+    """Targets may stand apart. ``nargs="+"`` would also swallow a script or another positional argument."""
+    flag, joined = flag_of("lora_targets"), ["", ""]
+    for word in words:
+        follows_target = joined[-2] == flag or joined[-1].startswith(flag + "=")
+        if follows_target and _LINEAR_NAME.fullmatch(word) and not os.path.exists(word):
+            joined[-1] += "," + word
+        else:
+            joined.append(word)
+    return joined[2:]
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, names: tuple[str, ...] | None = None) -> None:

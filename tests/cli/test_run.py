@@ -2,9 +2,11 @@
 
 import re
 import sys
+from unittest import mock
 
 import pytest
 
+import mc2
 from tests.support.commands import MC2, ROOT, run, run_as_ranks, succeeded
 
 SCRIPT = ROOT / "examples" / "train_core_gpt.py"
@@ -48,8 +50,9 @@ def test_a_script_sees_its_own_arguments_folder_and_exit_status(tmp_path):
     script = tmp_path / "my script.py"
     script.write_text("import sys, neighbour\nprint(__name__, sys.argv[1:], 'megatron' in sys.modules)\nsys.exit(7)")
     words = ["--use", "a $b; 'c'", "-h", "--mc", "", "--", "-1"]
+    before = ["--mc2-lora-rank", "2", "--mc2-lora-targets", "linear_qkv", "linear_proj"]
     result = run(
-        [*MC2, "run", script, words[0], "--use-mc2", words[1], "--no-mc2-all-gather-recomputation", *words[2:]]
+        [*MC2, "run", *before, script, words[0], "--use-mc2", words[1], "--no-mc2-all-gather-recomputation", *words[2:]]
     )
     assert (result.returncode, result.stdout) == (7, f"__main__ {words} False\n")
 
@@ -71,6 +74,8 @@ def test_layers_that_bypass_megatrons_are_named_and_the_report_comes_at_exit(tmp
         ([], "name the script"),
         (["absent.py"], "no script 'absent.py'"),
         ([SCRIPT, "--mc2-chunk", "2"], "Did you mean --mc2-chunks?"),
+        ([SCRIPT, "--use_mc2"], "Did you mean --use-mc2?"),
+        ([SCRIPT, "--mc2-profile", SCRIPT], "train_core_gpt.py is not a folder"),
         ([SCRIPT, "--mc2-chunks", "0"], "must be a whole number of 1 or more"),
         ([SCRIPT, "--use-mc2", "--use-ascend-coc"], "Drop --use-ascend-coc"),
     ],
@@ -81,6 +86,14 @@ def test_a_bad_command_line_names_the_mend(words, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["run", *map(str, words)])
     assert message in capsys.readouterr().err
+
+
+def test_the_version_needs_no_installation(capsys):
+    from mc2.cli import main
+
+    with mock.patch("importlib.metadata.Distribution.discover", return_value=[]), pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"mc2 {mc2.__version__}\n"
 
 
 def test_importing_and_enabling_mc2_leave_torch_alone():
