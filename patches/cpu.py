@@ -7,7 +7,6 @@ import contextlib
 import functools
 import inspect
 import logging
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -28,7 +27,6 @@ _PROPERTIES = SimpleNamespace(name="cpu", gcnArchName="cpu", major=8, minor=0, t
 def apply() -> None:
     if not patch_state.first_time("cpu"):
         return
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     _patch_cuda_module()
     _patch_tensors()
     dist.init_process_group = _on_gloo(dist.init_process_group)
