@@ -112,7 +112,7 @@ class Settings:
             if name not in names:
                 raise ValueError(f"mc2 has no setting {name!r}. Its settings are: {', '.join(names)}.")
         settings = dataclasses.replace(self, **changes)
-        for name in ("tune", "profile", "lora_save"):
+        for name in ("tune", "profile"):
             if changes.get(name) is not None:
                 _check_output(name, changes[name])
         return settings
@@ -123,14 +123,10 @@ def _check_output(name: str, given: str | os.PathLike[str]) -> None:
     path = files.user_path(given)
     if name == "profile":
         path /= f"rank{global_rank()}.json"
-    elif name == "lora_save" and path.suffix != ".safetensors":
-        path /= "adapter.safetensors"
     try:
         files.check_writable(path)
     except OSError as error:
-        # A read-only tuning file still gives its plans, and only rank 0 writes the adapters.
-        need_not_write = name == "tune" or (name == "lora_save" and global_rank() > 0)
-        if not (need_not_write and isinstance(error, PermissionError)):
+        if not (name == "tune" and isinstance(error, PermissionError)):  # a read-only file still gives its plans
             raise ValueError(f"mc2: {name} cannot be {os.fspath(given)!r}: {error}") from None
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -73,8 +72,6 @@ def test_overrides_in_two_threads_may_end_in_any_order():
         ("tune", "fifo", "fifo is a pipe"),
         ("tune", "", "is a folder"),
         ("tune", "notes.txt/plans.json", "notes.txt is not a folder"),
-        ("lora_save", "notes.txt", "notes.txt is not a folder"),
-        ("lora_save", "notes.txt/a.safetensors", "notes.txt is not a folder"),
     ],
 )
 def test_an_output_path_is_refused_when_it_is_set(name, path, message, tmp_path, monkeypatch):
@@ -90,11 +87,9 @@ def test_an_output_path_is_refused_when_it_is_set(name, path, message, tmp_path,
 
 def test_a_read_only_place_is_refused_only_where_it_must_be_written(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "access", lambda *args: False)  # root may write anywhere
-    for rank, refused in {"0": ("profile", "lora_save"), "1": ("profile",)}.items():
-        monkeypatch.setenv("RANK", rank)
-        for name in ("tune", "profile", "lora_save"):
-            with pytest.raises(ValueError, match="read-only") if name in refused else nullcontext():
-                mc2.turbo_config.update(**{name: tmp_path / "out"})
+    mc2.turbo_config.tune = tmp_path / "plans.json"
+    with pytest.raises(ValueError, match="read-only"):
+        mc2.turbo_config.profile = tmp_path / "traces"
 
 
 @on_ranks(1)
