@@ -1,6 +1,5 @@
 """``--mc2-lora-rank``: LoRA in a script that knows nothing of it. The hooks do nothing while the rank is unset."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,12 @@ from mc2 import lora
 from mc2.core import patch_state
 from mc2.core.config import current_settings
 from mc2.core.log import global_rank, logger
+from mc2.lora import adapter_file, injection
+from mc2.lora.model_tensors import FACTORS
+from mc2.lora.options import Options, checked_options
+from mc2.lora.ranks import failing_together, from_all, holds_every_layer
+
+from . import checkpoints
 
 _MODELS = {
     "megatron.core.models.gpt.gpt_model": "GPTModel",
@@ -21,25 +26,47 @@ _MODELS = {
 
 def apply_if_asked() -> None:
     """Nothing here imports Megatron: each hook waits for its module."""
+    if patch_state.undo is not None:
+        checkpoints.apply(patch_state.undo)
     if current_settings().lora_rank is None or not patch_state.first_time("lora_job"):
         return
     guard = register_optimizer_step_pre_hook(_refuse_to_train_the_base)
+    unchecked: list[list[str]] = []  # the layers' names, for each chunk of a pipeline that is being built
 
     def adapt(build: Callable[..., None], model: Any, args: Any, kwargs: Any) -> None:
         build(*args, **kwargs)
-        if (settings := current_settings()).lora_rank is not None:
-            lora.inject(model, settings.lora_rank, settings.lora_alpha, settings.lora_dropout, settings.lora_targets)
+        if options := _options():
+            candidates = injection.candidates_in(model)
+            names = [linear.name for linear in candidates]
+            if holds_every_layer(model):
+                injection.check_targets(names, options.targets, alone=True)
+            else:
+                unchecked.append(names)
+            injection.attach(model, injection.select(candidates, options.targets), options)
             guard.remove()
-            if global_rank() == 0:
-                trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-                logger.info(
-                    "LoRA of rank %d: the base is frozen, and rank 0 trains %d values.", settings.lora_rank, trained
-                )
+            if global_rank() == 0 and len(unchecked) <= 1:
+                logger.info("LoRA of rank %d on %s: the base is frozen.", options.rank, ", ".join(options.targets))
+
+    def check_targets(build: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
+        """By the time of the optimizer, every stage has built all its chunks."""
+        if unchecked and (options := _options()):
+            names, unchecked[:] = [name for chunk in unchecked for name in chunk], []
+            injection.check_targets(names, options.targets, alone=False)
+        build(*args, **kwargs)
 
     for module, name in _MODELS.items():
         _wrap_once_imported(module, f"{name}.__init__", adapt)
+    _wrap_once_imported("megatron.core.optimizer.optimizer", "MegatronOptimizer.__init__", check_targets)
     _wrap_once_imported("megatron.core.dist_checkpointing", "load", _load_base_or_resume)
+    _wrap_once_imported("megatron.training.training", "train", _train)
     _wrap_once_imported("megatron.training.training", "save_checkpoint", _save_adapter_too)
+
+
+def _options() -> Options | None:
+    settings = current_settings()
+    if settings.lora_rank is None:
+        return None
+    return checked_options(settings.lora_rank, settings.lora_alpha, settings.lora_dropout, settings.lora_targets)
 
 
 def _wrap_once_imported(module: str, name: str, wrapper: Callable[..., Any]) -> None:
@@ -55,22 +82,51 @@ def _refuse_to_train_the_base(*_: Any) -> None:
 
 
 def _load_base_or_resume(load: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    """A base checkpoint has no adapters, so do not ask it for them."""
-    from megatron.core.dist_checkpointing import load_tensors_metadata
-
-    wanted, folder, *_ = inspect.signature(load).bind(*args, **kwargs).arguments.values()
-    if current_settings().lora_rank is not None and not any(
-        ".lora_" in key for key in load_tensors_metadata(str(folder))
-    ):
-        if "optimizer" in wanted:
+    """A base checkpoint has no adapters, so do not ask it for them. Any other must have just the job's."""
+    if not (options := _options()):
+        return load(*args, **kwargs)
+    wanted, folder = checkpoints.request(load, args, kwargs)
+    if stored := {key for key in checkpoints.stored_keys(folder) if ".lora_" in key and "optimizer" not in key}:
+        mine = [key for key in checkpoints.wanted_keys(wanted) if ".lora_" in key and "optimizer" not in key]
+        if differing := stored ^ set().union(*from_all(mine)):
             raise RuntimeError(
-                f"mc2: {folder} has no adapters, so a LoRA job cannot resume from it. "
-                "To start from it, name it with --pretrained-checkpoint, or add --finetune."
+                f"mc2: {folder} and this job adapt different layers: only one of them has {min(differing)}. "
+                "Give the --mc2-lora-targets that it was trained with."
             )
+    elif "optimizer" in wanted:
+        raise RuntimeError(
+            f"mc2: {folder} has no adapters, so a LoRA job cannot resume from it. "
+            "To start from it, name it with --pretrained-checkpoint, or add --finetune."
+        )
+    else:
         for entries in (wanted, *(value for value in wanted.values() if isinstance(value, dict))):
-            for key in [key for key in entries if str(key).endswith((".lora_A", ".lora_B"))]:
+            for key in [key for key in entries if str(key).endswith(FACTORS)]:
                 del entries[key]
-    return load(*args, **kwargs)
+    state = load(*args, **kwargs)
+    alpha = getattr(state.get("args") if isinstance(state, dict) else None, "mc2_trained_alpha", options.alpha)
+    if stored and alpha != options.alpha:
+        raise RuntimeError(f"mc2: {folder} was trained with --mc2-lora-alpha {alpha}, not {options.alpha}. Give that.")
+    return state
+
+
+def _train(train: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    """Refuse now what would fail at the first save, and save the adapter even if Megatron saves nothing."""
+    from megatron.training import get_args
+
+    if not (options := _options()):
+        return train(*args, **kwargs)
+    job, model, path = get_args(), args[1] if len(args) > 1 else kwargs["model"], current_settings().lora_save
+    job.mc2_trained_alpha = options.alpha  # Megatron keeps its arguments in a checkpoint
+    gap = injection.optimizer_gap([linear for linear, _ in injection.adapters_of(model)], alone=False)
+    if gap and job.save and not job.no_save_optim:
+        raise ValueError(f"mc2: {gap}, or add --no-save-optim and --no-load-optim.")
+    with failing_together():
+        if path is not None and global_rank() == 0:
+            adapter_file.check_target(adapter_file.locate(path))
+    result = train(*args, **kwargs)
+    if path is not None and not job.save:
+        lora.save(model, path)
+    return result
 
 
 def _save_adapter_too(save_checkpoint: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:

@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 
 import torch
 
+from mc2.core.log import global_rank, logger
 from mc2.layers.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears, usable_linears
-from mc2.layers.quantized_layer import QuantizedLayer
-from mc2.lora import recompute
-from mc2.lora.adapter import Adapter, adapter_of
+from mc2.lora import copies, recompute
+from mc2.lora.adapter import Adapter, adapter_of, whole_shapes
 from mc2.lora.options import Options, checked_options
+from mc2.lora.ranks import failing_together, from_all, holds_every_layer
+
+_HARMLESS_RANK = 1024  # a toy model may have a rank above its width
 
 
 def inject(
@@ -28,37 +32,69 @@ def inject(
     and may hold shell wildcards. The default is linear_qkv, linear_proj, linear_fc1 and linear_fc2.
     """
     options = checked_options(rank, alpha, dropout, targets)
-    attach(model, select(model, options.targets), options, seed)
+    alone = holds_every_layer(model)
+    with failing_together(alone):
+        candidates = candidates_in(model)
+    check_targets([linear.name for linear in candidates], options.targets, alone)
+    linears = select(candidates, options.targets)
+    attach(model, linears, options, seed)
+    if (gap := optimizer_gap(linears, alone)) and global_rank() == 0:
+        logger.warning("%s, or save no optimizer state.", gap)
     return model
 
 
-def select(model: Model, targets: Sequence[str]) -> list[Linear]:
-    """The layers to adapt, or an error. It changes nothing."""
+def candidates_in(model: Model) -> list[Linear]:
+    """The layers that could take an adapter, or an error. It changes nothing."""
     candidates = usable_linears(model, "mc2.lora")
-    if any(map(adapter_of, candidates)):
+    if adapters_of(model):
         raise ValueError("mc2: the model already has adapters. Fold them in with mc2.lora.merge, or build it afresh.")
     if any(hasattr(parameter, "main_grad") for chunk in chunks_of(model) for parameter in chunk.parameters()):
         raise ValueError("mc2: DDP has already laid out this model's gradients. Add the adapters before wrapping it.")
+    return candidates
 
-    def matches(linear: Linear, target: str) -> bool:
-        return fnmatchcase(linear.name, target) or fnmatchcase(linear.name, "*." + target)
 
-    if unmatched := [target for target in targets if not any(matches(linear, target) for linear in candidates)]:
-        names = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", linear.name) for linear in candidates)
+def select(candidates: list[Linear], targets: Sequence[str]) -> list[Linear]:
+    return [linear for linear in candidates if any(_matches(linear.name, target) for target in targets)]
+
+
+def _matches(name: str, target: str) -> bool:
+    return fnmatchcase(name, target) or fnmatchcase(name, "*." + target)
+
+
+def check_targets(names: list[str], targets: Sequence[str], alone: bool) -> None:
+    """Each target must match one of the names on some rank."""
+    matched = from_all([target for target in targets if any(_matches(name, target) for name in names)], alone)
+    if unmatched := set(targets).difference(*matched):
+        patterns = from_all(list({re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names}), alone)
         raise ValueError(
-            f"mc2: no column or row linear on this rank matches {', '.join(map(repr, unmatched))}. "
-            f"The candidates are: {', '.join(names) or 'none'}. "
-            "TransformerEngine's layers are not among them: use --spec mc2.spec gpt_layer_spec."
+            f"mc2: no column or row linear matches {', '.join(map(repr, sorted(unmatched)))}. "
+            f"The candidates are: {', '.join(sorted(set().union(*patterns))) or 'none'}."
         )
-    return [linear for linear in candidates if any(matches(linear, target) for target in targets)]
+
+
+def optimizer_gap(adapted: list[Linear], alone: bool) -> str | None:
+    """Each rank has an optimizer for its dense parameters, and Megatron cannot checkpoint an empty one."""
+    if all(from_all(any(linear.layer.lora_A.allreduce for linear in adapted), alone)):
+        return None
+    return (
+        "a rank has no adapter outside the experts, and Megatron cannot save and resume an optimizer with nothing to "
+        "train there. Adapt a layer such as linear_proj on every pipeline stage"
+    )
 
 
 def attach(model: Model, linears: list[Linear], options: Options, seed: int = 0) -> None:
+    widths = [max(shape) for linear in linears for shape in whole_shapes(linear, 0).values()]
+    if widths and options.rank > max(*widths, _HARMLESS_RANK):
+        raise ValueError(f"mc2: a LoRA rank of {options.rank} exceeds the widest layer, {max(widths)}. Try 8 to 64.")
+    base = [parameter for chunk in chunks_of(model) for parameter in chunk.parameters()]
+    with ExitStack() as undo:  # memory may run out half way
+        for linear in linears:
+            undo.callback(Adapter(linear, options, seed).remove)
+        undo.pop_all()
+    for parameter in base:
+        parameter.requires_grad_(False)
     for chunk in chunks_of(model):
-        chunk.requires_grad_(False)
         recompute.add_hooks(chunk)
-    for linear in linears:
-        Adapter(linear, options, seed)
 
 
 def adapters_of(model: Model) -> list[tuple[Linear, Adapter]]:
@@ -68,20 +104,25 @@ def adapters_of(model: Model) -> list[tuple[Linear, Adapter]]:
 @torch.no_grad()
 def merge(model: AnyModel) -> AnyModel:
     """Fold the adapters into the weights and remove them, in place. The model stays frozen."""
-    adapters = adapters_of(model)
-    if not adapters:
+    adapters, alone = adapters_of(model), holds_every_layer(model)
+    if not any(from_all(bool(adapters), alone)):
         raise ValueError("mc2: the model has no adapters to merge. Call mc2.lora.inject or mc2.lora.load first.")
-    if any(isinstance(linear.layer, QuantizedLayer) for linear, _ in adapters):
+    if any(from_all(any(linear.layer.weight.itemsize == 1 for linear, _ in adapters), alone)):
         raise ValueError(
             "mc2: adapters cannot be merged into a quantized model, because eight bits would round the update away. "
-            "Save them, load them into the wide model, merge there, and quantize the result."
+            "Save them, load them into the full-precision model, merge there, and quantize the result."
         )
+    copies.finish_parameter_gather(model)
     for linear, adapter in adapters:
         layer = linear.layer
-        wide = torch.promote_types(layer.weight.dtype, torch.float32)
-        update = layer.lora_B.to(wide) @ layer.lora_A.to(wide)
+        dtype = torch.promote_types(layer.weight.dtype, torch.float32)
+        update = layer.lora_B.to(dtype) @ layer.lora_A.to(dtype)
         layer.weight.copy_(update.mul_(adapter.options.scale).add_(layer.weight))
         adapter.remove()
+    copies.refresh_master_weights([linear.layer.weight for linear, _ in adapters])
     for chunk in chunks_of(model):
         recompute.remove_hooks(chunk)
+        for parameter in chunk.parameters():
+            if vars(parameter).pop("mc2_from_adapter_file", False):  # it is part of the base from now on
+                parameter.requires_grad_(False)
     return model

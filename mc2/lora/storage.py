@@ -1,10 +1,7 @@
-"""Adapters on disk: one safetensors file of whole factors, whatever the parallel layout (docs/lora.md)."""
+"""Saving all that training changed in one file, whatever the parallel layout, and loading it (docs/lora.md)."""
 
 import dataclasses
-import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors.torch
@@ -13,36 +10,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mc2.core import collectives, devices
-from mc2.core.files import replacing
-from mc2.layers.model_layers import AnyModel, Linear, Model, group_of, shard_of, whole_of
-from mc2.layers.quantized_layer import QuantizedLayer
-from mc2.lora.adapter import split_dims, whole_shapes
-from mc2.lora.injection import adapters_of, attach, select
-from mc2.lora.options import Options, checked_options
+from mc2.core.log import logger
+from mc2.layers.model_layers import AnyModel, Linear, Model, group_of
+from mc2.lora import adapter_file, base_check, copies
+from mc2.lora.adapter import whole_shapes
+from mc2.lora.injection import adapters_of, attach, candidates_in, select
+from mc2.lora.model_tensors import FACTORS, ModelTensor, fitted, model_tensors
+from mc2.lora.options import Options
+from mc2.lora.ranks import failing_together, from_all
 
-VERSION = 1
-_CONFIG_KEY = "mc2.lora"
-_SAMPLE_SIZE = 64
-# Above what rounding to 16 or 8 bits does to a weight, and far below the 1.4 between two unrelated weights.
-_SAMPLE_TOLERANCE = 0.1
+_MEND = "Load it into the base model that it was trained on"
 
 
 @torch.no_grad()
 def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write the adapters to a .safetensors file, or to adapter.safetensors in a folder. Call it on every rank."""
-    adapters, file = adapters_of(model), _file(path)
-    with _failing_together():
-        if not adapters:
-            raise ValueError("the model has no adapters to save. Call mc2.lora.inject first.")
-    mine = {key: tensor for linear, _ in adapters for key, tensor in _whole_tensors(linear).items()}
-    # Only a group's first rank holds the start of the weight, from which the sample is taken.
-    leads = {linear.name for linear, _ in adapters if group_of(linear.layer).rank() == 0}
-    tensors = _collect_on_rank_0({key: tensor for key, tensor in mine.items() if key.rpartition(".")[0] in leads})
-    config = {"version": VERSION, **dataclasses.asdict(adapters[0][1].options)}
-    with _failing_together():
+    """Write the adapters, and any other trained parameter, to a .safetensors file or a folder. Call it on all ranks."""
+    file, options = adapter_file.locate(path), _shared_options(model)
+    with failing_together():
         if dist.get_rank() == 0:
-            with replacing(file) as draft:
-                draft.write_bytes(safetensors.torch.save(tensors, {_CONFIG_KEY: json.dumps(config)}))
+            adapter_file.check_target(file)
+    copies.finish_parameter_gather(model)
+    tensors = _collect_on_rank_0(_whole_tensors(model))
+    with failing_together():
+        if dist.get_rank() == 0:
+            adapter_file.write(file, options, tensors)
 
 
 @torch.no_grad()
@@ -51,61 +42,72 @@ def load(model: AnyModel, path: str | os.PathLike[str], *, check_base: bool = Tr
 
     After an error the model is unchanged. ``check_base=False`` accepts other base weights of the same shapes.
     """
-    file, present = _file(path), [linear for linear, _ in adapters_of(model)]
-    with _failing_together():
-        options, tensors = _read(file)
-        linears = present or select(model, options.targets)
+    file, linears = adapter_file.locate(path), [linear for linear, _ in adapters_of(model)]
+    is_bare = not any(from_all(bool(linears)))
+    copies.finish_parameter_gather(model)
+    with failing_together():
+        options, tensors = adapter_file.read(file)
+        linears = select(candidates_in(model), options.targets) if is_bare else linears
+        known = {entry.key for entry in model_tensors(model)}
         for linear in linears:
-            _check_layer(linear, options, tensors, file, check_base)
-    names = collectives.share([linear.name for linear in linears], None, devices.transfer_device())
-    if extra := {key.rpartition(".")[0] for key in tensors}.difference(*names):
+            known |= _check_layer(linear, options, tensors, file)
+        for entry in model_tensors(model):
+            _check_tensor(entry, tensors, file)
+        if check_base:
+            base_check.check(linears, options, tensors, file)
+    if len(set(from_all(adapter_file.checksum(options, tensors)))) > 1:
+        raise ValueError(f"mc2: the ranks read different adapters from {file}. Copy the same one to every host.")
+    if extra := set(tensors).difference(*from_all(list(known & tensors.keys()))):
         raise ValueError(
-            f"mc2: {file} also adapts {min(extra)}, which this model lacks or has no adapter on. "
-            "Load it into the base model that it was trained on, with no other adapters."
+            f"mc2: {file} also adapts {min(extra).removesuffix('.base_sample')}, which this model lacks or has no "
+            f"adapter on. {_MEND}, with no other adapters."
         )
 
-    if not present:
+    if is_bare:
         attach(model, linears, options)
-    for linear, adapter in adapters_of(model):
+    for _, adapter in adapters_of(model):
         adapter.options = options
-        for name, dim in split_dims(linear.is_column).items():
-            getattr(linear.layer, name).copy_(shard_of(tensors[f"{linear.name}.{name}"], dim, linear))
+    changed = [entry for entry in model_tensors(model) if entry.key in tensors]
+    for entry in changed:
+        entry.assign(tensors[entry.key])
+        if isinstance(entry.tensor, torch.nn.Parameter):
+            vars(entry.tensor.requires_grad_(is_bare or entry.tensor.requires_grad))["mc2_from_adapter_file"] = True
+    copies.refresh_master_weights([entry.tensor for entry in changed])
     return model
 
 
-def _file(path: str | os.PathLike[str]) -> Path:
-    path = Path(path)
-    return path if path.suffix == ".safetensors" or path.is_file() else path / "adapter.safetensors"
+def _shared_options(model: Model) -> Options:
+    mine = dict.fromkeys(dataclasses.astuple(adapter.options) for _, adapter in adapters_of(model))
+    found = [Options(*values) for theirs in from_all(list(mine)) for values in theirs]
+    if not found:
+        raise ValueError("mc2: the model has no adapters to save. Call mc2.lora.inject first.")
+    if len({(options.rank, options.alpha) for options in found}) > 1:
+        raise ValueError("mc2: the adapters differ in rank or alpha, and a file has one of each. Save each part alone.")
+    return dataclasses.replace(found[0], targets=tuple(dict.fromkeys(t for options in found for t in options.targets)))
 
 
-@contextmanager
-def _failing_together() -> Iterator[None]:
-    """A failure on one rank is raised on all, so that none is left waiting."""
-    problem = None
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        problem = str(error).removeprefix("mc2: ")
-    if problems := list(filter(None, collectives.share(problem, None, devices.transfer_device()))):
-        raise ValueError(f"mc2: {problems[0]}")
-
-
-def _whole_tensors(linear: Linear) -> dict[str, Tensor]:
-    group, tensors = group_of(linear.layer), {"base_sample": _base_sample(linear)}
-    for name, dim in split_dims(linear.is_column).items():
-        tensors[name] = factor = getattr(linear.layer, name).detach().contiguous()
-        if dim is not None:
-            shards = factor.new_empty(group.size() * len(factor), factor.shape[1])
-            collectives.all_gather(shards, factor, group)
-            tensors[name] = whole_of(shards.chunk(group.size()), dim, linear)
-    return {f"{linear.name}.{name}": tensor.cpu().clone() for name, tensor in tensors.items()}
-
-
-def _base_sample(linear: Linear) -> Tensor:
-    """The start of the weight's first row or column, whichever is never split."""
-    layer = linear.layer
-    weight = layer.quantized_weight.to(torch.float32) if isinstance(layer, QuantizedLayer) else layer.weight
-    return (weight[0] if linear.is_column else weight[:, 0])[:_SAMPLE_SIZE].float().cpu()
+def _whole_tensors(model: Model) -> dict[str, Tensor]:
+    """What this rank, as the first of a tensor-parallel group, can give to the file."""
+    leads = [linear for linear, _ in adapters_of(model) if group_of(linear.layer).rank() == 0]
+    tensors = {f"{linear.name}.base_sample": base_check.sample(linear) for linear in leads}
+    drifted, left_out = [], []
+    for entry in model_tensors(model):
+        if not entry.is_trained:
+            continue
+        whole, agree = entry.gather()
+        is_grouped_expert = entry.linear is None and not getattr(entry.tensor, "allreduce", True)
+        if is_grouped_expert or not (agree or entry.linear):
+            left_out.append(entry.key)
+        elif entry.group.rank() == 0:
+            tensors[entry.key] = whole
+            drifted += [] if agree else [entry.key]
+    for keys, message in (
+        (drifted, "the first rank's copy is saved. Sum the gradients tagged sequence_parallel in the training loop."),
+        (left_out, "it is NOT in the adapter file. Keep a Megatron checkpoint too."),
+    ):
+        if (key := next(filter(None, from_all(min(keys, default=None))), None)) and dist.get_rank() == 0:
+            logger.warning("%s was trained and differs between ranks, so %s", key, message)
+    return tensors
 
 
 def _collect_on_rank_0(mine: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -113,53 +115,39 @@ def _collect_on_rank_0(mine: dict[str, Tensor]) -> dict[str, Tensor]:
     device, me = devices.transfer_device(), dist.get_rank()
     collected: dict[str, Tensor] = {}
     covered: set[str] = set()
-    for rank, keys in enumerate(collectives.share(list(mine), None, device)):
+    for rank, keys in enumerate(from_all(list(mine))):
         fresh = set(keys) - covered
         covered |= fresh
-        if fresh:
+        if rank == 0:
+            collected |= mine
+        elif fresh:
             payload = safetensors.torch.save({key: mine[key] for key in fresh}) if rank == me else b""
             payload = collectives.broadcast_bytes(payload, rank, device)
             collected |= safetensors.torch.load(payload) if me == 0 else {}
     return collected
 
 
-def _read(file: Path) -> tuple[Options, dict[str, Tensor]]:
-    if not file.is_file():
-        raise ValueError(f"there is no adapter at {file}. Give the path that was given to mc2.lora.save.")
-    try:
-        with safetensors.safe_open(file, "pt") as opened:
-            config = json.loads((opened.metadata() or {})[_CONFIG_KEY])
-            tensors = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
-        if config["version"] == VERSION:
-            return checked_options(*(config[field.name] for field in dataclasses.fields(Options))), tensors
-    except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{file} is cut off, damaged, or not from mc2.lora.save ({type(error).__name__}: {error}). "
-            "Copy or save it again."
-        ) from error
-    raise ValueError(f"{file} has format version {config['version']!r}, and this mc2 reads {VERSION}. Upgrade mc2.")
-
-
-def _check_layer(linear: Linear, options: Options, tensors: dict[str, Tensor], file: Path, check_base: bool) -> None:
-    mend = "Load it into the base model that it was trained on"
+def _check_layer(linear: Linear, options: Options, tensors: dict[str, Tensor], file: Path) -> set[str]:
+    """The layer's keys in the file, or an error."""
     if (rank := len(getattr(linear.layer, "lora_A", range(options.rank)))) != options.rank:
-        raise ValueError(f"{file} has rank {options.rank}, and the model's adapters have rank {rank}. {mend}, bare.")
-    sample = _base_sample(linear)
-    for name, shape in {**whole_shapes(linear, options.rank), "base_sample": tuple(sample.shape)}.items():
-        stored = tensors.get(f"{linear.name}.{name}")
-        if stored is None:
-            raise ValueError(f"{file} has no {name} for the model's {linear.name}. {mend}.")
-        if stored.shape != shape:
-            raise ValueError(
-                f"{file} has {linear.name}.{name} as {tuple(stored.shape)}; the model needs {shape}. {mend}."
-            )
-    stored = tensors[f"{linear.name}.base_sample"]
-    if (
-        check_base
-        and group_of(linear.layer).rank() == 0
-        and (sample - stored).norm() > _SAMPLE_TOLERANCE * stored.norm()
-    ):
-        raise ValueError(
-            f"{file} was trained on other base weights: {linear.name}.weight differs. {mend}, after that model's "
-            "checkpoint is loaded, or pass check_base=False."
-        )
+        raise ValueError(f"{file} has rank {options.rank}, and the model's adapters have rank {rank}. {_MEND}, bare.")
+    shapes = {**whole_shapes(linear, options.rank), "base_sample": tuple(base_check.sample(linear).shape)}
+    for name, shape in shapes.items():
+        if f"{linear.name}.{name}" not in tensors:
+            raise ValueError(f"{file} has no {name} for the model's {linear.name}. {_MEND}.")
+        _check_shape(f"{linear.name}.{name}", shape, tensors, file)
+    return {f"{linear.name}.{name}" for name in shapes}
+
+
+def _check_tensor(entry: ModelTensor, tensors: dict[str, Tensor], file: Path) -> None:
+    if entry.key in tensors:
+        _check_shape(entry.key, entry.shape, tensors, file)
+        if entry.tensor.itemsize == 1:
+            raise ValueError(f"{file} has a trained {entry.key}, and the model's is quantized. Load, then quantize.")
+    elif hasattr(entry.tensor, "mc2_from_adapter_file") and not entry.key.endswith(FACTORS):
+        raise ValueError(f"the model's {entry.key} came from another adapter, and {file} would not undo it. {_MEND}.")
+
+
+def _check_shape(key: str, shape: tuple[int, ...], tensors: dict[str, Tensor], file: Path) -> None:
+    if fitted(key, tensors[key], shape).shape != shape:
+        raise ValueError(f"{file} has {key} as {tuple(tensors[key].shape)}; the model needs {shape}. {_MEND}.")

@@ -272,12 +272,15 @@ def test_a_sharded_checkpoint_moves_across_sizes(tmp_path):
         assert_agree(dequantized(model), dequantized(mc2.quantize(expected, bits)), tolerance=0)
         assert torch.equal(losses(model), losses(expected))
 
-    for model, folder in (
-        (mc2.quantize(frozen()), "gpt"),
-        (frozen(), "gpt-int8"),
-        (mc2.quantize(frozen(), "fp8"), "gpt-int8"),
+    with pytest.raises((CheckpointException, KeyError), match=r"linear_\w+\.weight"):
+        models.load_checkpoint(frozen(), tmp_path / "gpt-int8")
+    mc2.enable()
+    for model, folder, message in (
+        (mc2.quantize(frozen()), "gpt", "are in full precision, and the model's are int8. Load it first"),
+        (frozen(), "gpt-int8", "are int8, and the model's are in full precision"),
+        (mc2.quantize(frozen(), "fp8"), "gpt-int8", r"the model's are fp8. Call mc2.quantize\(model, 'int8'\)"),
     ):
-        with pytest.raises((CheckpointException, KeyError), match=r"linear_\w+\.weight"):
+        with pytest.raises(ValueError, match=message):
             models.load_checkpoint(model, tmp_path / folder)
 
 

@@ -1,7 +1,9 @@
 """Adapters on disk: their own file, and Megatron's sharded checkpoints."""
 
 import json
+import os
 import textwrap
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -11,21 +13,13 @@ import torch.distributed as dist
 import mc2
 from mc2.lora.injection import adapters_of
 from tests.support import models
-from tests.support.adapters import adapted, same_base_everywhere
+from tests.support.adapters import adapted, assert_same_parameters, same_base_everywhere, snapshot
 from tests.support.commands import MC2, ROOT, run_as_ranks, succeeded
 from tests.support.layers import layer_of
 from tests.support.pool import on_ranks
 from tests.support.unsharded import Case
 
 pytestmark = pytest.mark.megatron
-
-
-def snapshot(model):
-    return {name: (parameter.detach().clone(), parameter.requires_grad) for name, parameter in model.named_parameters()}
-
-
-def assert_same_parameters(model, expected):
-    torch.testing.assert_close(snapshot(model), expected, rtol=0, atol=0)
 
 
 @on_ranks(4)
@@ -81,7 +75,14 @@ def test_a_wrong_base_or_a_bad_file_changes_nothing_on_any_rank(tmp_path):
     own.mkdir()
     (own / "cut.safetensors").write_bytes(good.read_bytes()[: -10 if dist.get_rank() else None])
     safetensors.torch.save_file({"x": torch.ones(1)}, own / "foreign.safetensors")
-    safetensors.torch.save_file({}, own / "newer.safetensors", {"mc2.lora": '{"version": 2}'})
+    safetensors.torch.save_file({}, own / "newer.safetensors", {"mc2.lora": '{"version": 3}'})
+    (own / "zeroed.safetensors").write_bytes(good.read_bytes()[:-500] + bytes(500))
+    (own / "alpha.safetensors").write_bytes(good.read_bytes().replace(rb"alpha\": 6", rb"alpha\": 7"))
+    tensors = safetensors.torch.load_file(good)
+    version_1 = {"mc2.lora": json.dumps({"version": 1, "rank": 3, "alpha": 6, "dropout": 0.0, "targets": ["linear_*"]})}
+    for name, value in (("stale", dist.get_rank()), ("nan", torch.nan)):
+        tensors["decoder.layers.1.mlp.linear_fc2.lora_B"].fill_(value)
+        safetensors.torch.save_file(tensors, own / f"{name}.safetensors", version_1)
 
     def base(**options):
         return same_base_everywhere(models.build(**options))
@@ -89,7 +90,11 @@ def test_a_wrong_base_or_a_bad_file_changes_nothing_on_any_rank(tmp_path):
     for model, file, message in [
         (base(), own / "cut.safetensors", "cut.safetensors is cut off"),
         (base(), own / "foreign.safetensors", "not from mc2.lora.save"),
-        (base(), own / "newer.safetensors", "format version 2"),
+        (base(), own / "newer.safetensors", "format version 3"),
+        (base(), own / "zeroed.safetensors", "checksum does not match"),
+        (base(), own / "alpha.safetensors", "checksum does not match"),
+        (base(), own / "nan.safetensors", "NaN or infinity in decoder.layers.1.mlp.linear_fc2.lora_B"),
+        (base(), own / "stale.safetensors", "the ranks read different adapters"),
         (base(), own / "absent", "no adapter at"),
         (models.build(seed=5), good, "other base weights"),
         (base(ffn_hidden_size=64), good, r"linear_fc1.lora_B as \(128, 3\); the model needs \(64, 3\)"),
@@ -107,6 +112,28 @@ def test_a_wrong_base_or_a_bad_file_changes_nothing_on_any_rank(tmp_path):
         mc2.lora.save(adapted(), good / "beneath a file")
 
 
+@on_ranks(2)
+def test_only_an_adapter_is_overwritten_and_only_by_a_sound_one(tmp_path):
+    models.start()
+    model, home = adapted(), tmp_path / str(dist.get_rank())
+    home.mkdir()
+    (home / "notes.txt").write_text("mc2.lora")
+    safetensors.torch.save_file({"weight": torch.ones(1)}, home / "model.safetensors")
+    with mock.patch.dict(os.environ, HOME=str(home)):
+        mc2.lora.save(model, "~/adapter")
+        mc2.lora.save(model, "~/adapter")
+    before = {file: file.read_bytes() for file in home.rglob("*.*")}
+    for name in ("notes.txt", "model.safetensors"):
+        with pytest.raises(ValueError, match="is not an adapter"):
+            mc2.lora.save(model, home / name)
+    model.decoder.layers[0].mlp.linear_fc1.lora_B.data[0, 0] = torch.inf if dist.get_rank() else 0
+    with pytest.raises(ValueError, match="Training has diverged"):
+        mc2.lora.save(model, home / "adapter")
+    assert {file: file.read_bytes() for file in home.rglob("*.*")} == before
+    with mock.patch.dict(os.environ, HOME=str(tmp_path / "0")):
+        assert_same_parameters(mc2.lora.load(model, "~/adapter"), snapshot(adapted()))
+
+
 @on_ranks(1)
 def test_format_version_1_opens(tmp_path):
     models.start()
@@ -114,7 +141,7 @@ def test_format_version_1_opens(tmp_path):
     model = torch.nn.ModuleDict({"linear_qkv": layer_of(case)})
     config = {"version": 1, "rank": 1, "alpha": 3, "dropout": 0.0, "targets": ["linear_qkv"]}
     tensors = {"lora_A": torch.tensor([[1.0, 2]]), "lora_B": torch.tensor([[1.0], [-1]]), "base_sample": case.weight[0]}
-    tensors = {f"linear_qkv.{name}": tensor.detach().cpu() for name, tensor in tensors.items()}
+    tensors = {f"_orig_mod.linear_qkv.{name}": tensor.detach().cpu() for name, tensor in tensors.items()}
     safetensors.torch.save_file(tensors, tmp_path / "adapter.safetensors", {"mc2.lora": json.dumps(config)})
     before = case.weight.clone()
     mc2.lora.merge(mc2.lora.load(model, tmp_path))

@@ -1,6 +1,7 @@
 """LoRA: gradients, traffic, and Megatron's training machinery."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from mc2.layers.model_layers import shard_of
 from mc2.lora.adapter import split_dims
 from mc2.lora.injection import adapters_of
 from tests.support import models, npu_double
-from tests.support.adapters import RANK, adapted, adapted_layer
+from tests.support.adapters import RANK, adapted, adapted_layer, assert_same_parameters, snapshot
 from tests.support.models import Trainer, assert_agree
 from tests.support.pool import on_ranks, run_on
 from tests.support.unsharded import Case, Trace, assert_same, saved_tensors
@@ -209,12 +210,16 @@ def test_bad_arguments_change_nothing():
         ({"targets": "output_layer"}, "matches 'output_layer'"),  # it is tied
         ({"targets": []}, "one or more names"),
         ({"rank": 0}, "1 or more"),
+        ({"rank": 10**9}, "exceeds the widest layer, 128"),
         ({"alpha": float("nan")}, "above 0"),
         ({"dropout": 1}, "below 1"),
     ]:
         with pytest.raises(ValueError, match=message):
             mc2.lora.inject(model, **arguments)
-    assert all(parameter.requires_grad for parameter in model.parameters())
+    allocations = [*[mock.DEFAULT] * 3, torch.OutOfMemoryError]
+    with mock.patch("torch.zeros", wraps=torch.zeros, side_effect=allocations), pytest.raises(torch.OutOfMemoryError):
+        mc2.lora.inject(model)
+    assert_same_parameters(model, snapshot(models.build()))
     with pytest.raises(ValueError, match="this Linear is not a Megatron model"):
         mc2.lora.inject(torch.nn.Linear(2, 2))
     with pytest.raises(ValueError, match="meta device"):

@@ -52,3 +52,11 @@ def adapted_layer(case, **options):
     factors = {name: integers(*shape, seed=9).requires_grad_() for name, shape in whole_shapes(linear, RANK).items()}
     fill(linear, factors)
     return linear, factors
+
+
+def snapshot(model):
+    return {name: (parameter.detach().clone(), parameter.requires_grad) for name, parameter in model.named_parameters()}
+
+
+def assert_same_parameters(model, expected):
+    torch.testing.assert_close(snapshot(model), expected, rtol=0, atol=0)

@@ -89,7 +89,7 @@ def config(dtype=torch.float32, **options):
     return TransformerConfig(**{**defaults, **options})
 
 
-def build(family="gpt", seed=0, spec=None, **options):
+def build(family="gpt", seed=0, spec=None, tied=False, **options):
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.enums import ModelType
 
@@ -112,7 +112,8 @@ def build(family="gpt", seed=0, spec=None, **options):
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
             position_embedding_type="rope" if family == "llama" else "learned_absolute",
-            share_embeddings_and_output_weights=family == "gpt" and settings.pipeline_model_parallel_size == 1,
+            share_embeddings_and_output_weights=tied
+            or (family == "gpt" and settings.pipeline_model_parallel_size == 1),
         )
     for name, parameter in model.named_parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
@@ -177,13 +178,16 @@ def gradients(model, batch):
 
 
 class Trainer:
-    def __init__(self, model, overlap=False, distributed_optimizer=False, lr=1e-2, same_tokens=False):
+    def __init__(
+        self, model, overlap=False, distributed_optimizer=False, lr=1e-2, same_tokens=False, late_gather=False
+    ):
         from megatron.core import distributed, optimizer
 
         self.model, self.same_tokens, settings = model, same_tokens, model.config
         ddp_config = distributed.DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=overlap,
+            overlap_param_gather=late_gather,
             use_distributed_optimizer=distributed_optimizer,
             bucket_size=2000 if overlap else None,
         )

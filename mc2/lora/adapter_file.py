@@ -1,0 +1,77 @@
+"""The adapter file: whole tensors in safetensors, with the options and a checksum in its metadata (docs/lora.md)."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mc2.core.files import check_writable, replacing, user_path
+from mc2.lora.options import Options, checked_options
+
+VERSION = 2
+_CONFIG_KEY = "mc2.lora"
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    path = user_path(path)
+    is_file = path.suffix == ".safetensors" or (os.path.exists(path) and not path.is_dir())
+    return path if is_file else path / "adapter.safetensors"
+
+
+def check_target(file: Path) -> None:
+    """Only an adapter is ever overwritten. A cut-off one counts, so its start is all that is read."""
+    check_writable(file)
+    if file.exists():
+        with file.open("rb") as opened:
+            start = opened.read(64)
+        if start and not start[8:].startswith(f'{{"__metadata__":{{"{_CONFIG_KEY}"'.encode()):
+            raise ValueError(f"mc2: {file} exists and is not an adapter, so it is not overwritten. Name another path.")
+
+
+def write(file: Path, options: Options, tensors: dict[str, Tensor]) -> None:
+    if key := _first_not_finite(tensors):
+        raise ValueError(f"{key} holds NaN or infinity, so {file} was not written. Training has diverged.")
+    config = {"version": VERSION, **dataclasses.asdict(options), "sha256": checksum(options, tensors)}
+    with replacing(file) as draft:
+        draft.write_bytes(safetensors.torch.save(tensors, {_CONFIG_KEY: json.dumps(config)}))
+
+
+def read(file: Path) -> tuple[Options, dict[str, Tensor]]:
+    if not file.is_file():
+        raise ValueError(f"there is no adapter at {file}. Give the path that was given to mc2.lora.save.")
+    try:
+        with safetensors.safe_open(file, "pt") as opened:
+            config = json.loads((opened.metadata() or {})[_CONFIG_KEY])
+            tensors = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+        if (version := config["version"]) in (1, VERSION):
+            options = checked_options(*(config[field.name] for field in dataclasses.fields(Options)))
+        if version == VERSION and config["sha256"] != checksum(options, tensors):
+            raise ValueError("its checksum does not match")
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{file} is cut off, damaged, or not from mc2.lora.save ({type(error).__name__}: {error}). "
+            "Copy or save it again."
+        ) from error
+    if version not in (1, VERSION):
+        raise ValueError(f"{file} has format version {version!r}, and this mc2 reads up to {VERSION}. Upgrade mc2.")
+    if key := _first_not_finite(tensors):
+        raise ValueError(f"{file} has NaN or infinity in {key}. Use an adapter from before training diverged.")
+    # Version 1 kept the name that torch.compile puts in.
+    return options, {key.replace("_orig_mod.", ""): tensor for key, tensor in tensors.items()}
+
+
+def checksum(options: Options, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps([options.rank, float(options.alpha)]).encode())
+    for key in sorted(tensors):
+        digest.update(key.encode())
+        digest.update(tensors[key].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _first_not_finite(tensors: dict[str, Tensor]) -> str | None:
+    return min((key for key, tensor in tensors.items() if not tensor.isfinite().all()), default=None)

@@ -1,0 +1,59 @@
+"""Comparing what a model asks of one of Megatron's distributed checkpoints with what it holds."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import wrapt
+
+from mc2.core import patch_state
+
+
+def apply(stack: ExitStack) -> None:
+    from megatron.core import dist_checkpointing
+
+    if getattr(dist_checkpointing.load, "_self_wrapper", None) is not _explain_another_precision:
+        explained = wrapt.FunctionWrapper(dist_checkpointing.load, _explain_another_precision)
+        patch_state.replace(stack, dist_checkpointing, "load", explained)
+
+
+def request(load: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, str]:
+    """The sharded state dict and the folder of a call to ``dist_checkpointing.load``."""
+    wanted, folder, *_ = inspect.signature(load).bind(*args, **kwargs).arguments.values()
+    return wanted, str(folder)
+
+
+def wanted_keys(wanted: Any) -> list[str]:
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+    return [entry.key for entry in nested_values(wanted) if hasattr(entry, "replica_id")]
+
+
+def stored_keys(folder: str) -> list[str]:
+    from megatron.core.dist_checkpointing import load_tensors_metadata
+
+    return list(load_tensors_metadata(folder))
+
+
+def _explain_another_precision(load: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    """A quantized weight has a key of its own, so Megatron can only say that a key is missing."""
+    from torch.distributed.checkpoint import CheckpointException
+
+    wanted, folder = request(load, args, kwargs)
+    needed = _precision(wanted_keys(wanted))
+    try:
+        return load(*args, **kwargs)
+    except (CheckpointException, KeyError, RuntimeError) as error:
+        if "weight" not in str(error) or (found := _precision(stored_keys(folder))) == needed:
+            raise
+        mend = f"Call mc2.quantize(model, {found!r})" if found else "Load it first, and call mc2.quantize"
+        raise ValueError(
+            f"mc2: the weights in {folder} are {found or 'in full precision'}, and the model's are "
+            f"{needed or 'in full precision'}. {mend} {'on a fresh model before loading' if found else 'afterwards'}."
+        ) from error
+
+
+def _precision(keys: Iterable[str]) -> str | None:
+    return next((match[1] for key in keys if (match := re.search(r"weight\.(int8|fp8)_v\d+$", key))), None)
