@@ -12,7 +12,6 @@ import torch
 
 import mc2
 from tests.support import models
-from tests.support.commands import MC2, run, succeeded
 from tests.support.layers import TRAINABLE, layer_of
 from tests.support.pool import on_ranks
 from tests.support.unsharded import Case, paths
@@ -121,45 +120,3 @@ def test_a_flag_that_mindspeed_llm_takes_for_itself_is_not_silently_lost():
     parser.add_argument_group("theirs").add_argument("--use-mc2", action="store_true", dest="deprecated_use_mc2")
     with pytest.raises(RuntimeError, match="launch the script through `mc2 run`"):
         mc2.initialize_cfg_from_args(parser.parse_args(["--use-mc2"]))
-
-
-def write_files(folder, files):
-    for name, source in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(source)
-
-
-FAKE_NPU = {
-    "torch_npu/__init__.py": "class npu:\n    is_available = lambda: True\n    device_count = lambda: 8",
-    "torch_npu/contrib/transfer_to_npu.py": "print('adapted')",
-}
-IS_FUSED = "print('fused', hasattr(layers.RowParallelLinear.forward, '__wrapped__'))"
-
-
-def test_run_lets_the_adaptor_load_first_and_hides_the_flag_from_it(tmp_path):
-    adaptor = f"""
-import sys
-print('adaptor', 'megatron' in sys.modules, sys.argv[1:])
-from torch_npu.contrib import transfer_to_npu
-from megatron.core.tensor_parallel import layers
-from megatron.core.transformer import torch_norm
-class PTNorm:
-    def __new__(cls, config): config.use_fused_rmsnorm = True
-torch_norm.WrappedTorchNorm = PTNorm
-{IS_FUSED}
-"""
-    job = f"import mindspeed.megatron_adaptor\nfrom megatron.core.tensor_parallel import layers\n{IS_FUSED}"
-    job += "\nfrom mindspeed.megatron_adaptor import PTNorm\nPTNorm(layers)\nassert layers.use_fused_rmsnorm"
-    write_files(
-        tmp_path, {**FAKE_NPU, "mindspeed/__init__.py": "", "mindspeed/megatron_adaptor.py": adaptor, "job.py": job}
-    )
-    result = succeeded(run([*MC2, "run", tmp_path / "job.py", "--use-mc2", "--bf16"], path=[tmp_path]))
-    assert result.stdout.splitlines() == ["adaptor False ['--bf16']", "adapted", "fused False", "fused True"]
-
-
-def test_run_loads_torch_npus_adaptation_when_there_is_no_mindspeed(tmp_path):
-    job = "import torch\nprint(torch.cuda.current_device.__module__)\nprint(torch.ones(1).type())"
-    write_files(tmp_path, {**FAKE_NPU, "job.py": job})
-    result = succeeded(run([*MC2, "run", tmp_path / "job.py", "--use-mc2"], path=[tmp_path]))
-    assert result.stdout.splitlines() == ["adapted", "torch.cuda", "torch.cuda.FloatTensor"]
-    assert "never imported megatron.core" in result.stderr

@@ -1,0 +1,31 @@
+"""The operators need an HCCS full mesh on an Atlas A2, which ends at the host."""
+
+from unittest import mock
+
+import torch.distributed as dist
+
+import mc2
+from tests.support import npu_double
+from tests.support.pool import on_ranks
+from tests.support.unsharded import paths, within_limits
+
+
+@on_ranks(4, cpu_only=True)
+def test_a_group_that_spans_hosts_falls_back_and_leaves_the_communicator_to_one_that_does_not():
+    host = dist.get_rank() // 2
+    groups = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+
+    def paths_on(group):
+        mc2.report(reset=True)
+        within_limits("row", group=group).check()
+        return paths()
+
+    with mock.patch("socket.gethostname", return_value=f"node{host}"):
+        with npu_double.installed(npu_double.A2) as double:
+            double.ranks_per_host = 2
+            assert paths_on(None) == {"pipelined"}
+            assert "within one host only, and the group spans 2" in str(mc2.report())
+            assert paths_on(groups[host]) == {"ascend"}
+        with npu_double.installed(npu_double.A3):
+            assert paths_on(None) == {"ascend"}
+    dist.destroy_process_group(groups[host])
