@@ -19,7 +19,7 @@ def _mend_steps(module: ModuleType) -> None:
     if vars(module).get("HAVE_APEX_OR_TE", True):
         return
     cls = module.DistributedOptimizer
-    save, load = cls.state_dict, cls.load_state_dict
+    save, load, fill = cls.state_dict, cls.load_state_dict, cls._set_main_param_and_optimizer_states
 
     @functools.wraps(save)
     def state_dict(self: Any) -> Any:
@@ -35,11 +35,15 @@ def _mend_steps(module: ModuleType) -> None:
     @functools.wraps(load)
     def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
         load(self, *args, **kwargs)
-        # Megatron gives all parameters one counter, to which torch's Adam would add 1 for each of them. With some
-        # checkpoint formats it then overwrites that with the count from before the load.
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                state = self.optimizer.state[parameter]
-                state["step"] = torch.full_like(state["step"], group["step"])
+        # Megatron gives all parameters one counter, to which torch's Adam would add 1 for each of them.
+        for state in self.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+    @functools.wraps(fill)
+    @torch.no_grad()  # in fp32 it writes to a view of the parameter itself
+    def fill_keeping_step(self: Any, parameter: torch.Tensor, tensors: dict[str, Any]) -> None:
+        # The count was loaded with the parameter groups. ``tensors`` has none, or the one from before the load.
+        fill(self, parameter, {**tensors, "step": self._get_main_param_and_optimizer_states(parameter)["step"]})
 
     cls.state_dict, cls.load_state_dict = state_dict, load_state_dict
+    cls._set_main_param_and_optimizer_states = fill_keeping_step

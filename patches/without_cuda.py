@@ -26,6 +26,7 @@ def apply() -> None:
     _name_tensor_types_as_cudas()
     wrapt.register_post_import_hook(_drop_cuda_fusions, "megatron.training.arguments")
     wrapt.register_post_import_hook(_patch_rng, "megatron.core.tensor_parallel.random")
+    wrapt.register_post_import_hook(_define_missing_gemm, "megatron.core.transformer.moe.moe_utils")
     wrapt.register_post_import_hook(_skip_empty_fp8_cast, "megatron.core.optimizer.distrib_optimizer")
     wrapt.register_post_import_hook(_skip_fp8_repair, "megatron.training.checkpointing")
     wrapt.register_post_import_hook(_skip_kernel_build, "megatron.legacy.fused_kernels")
@@ -61,6 +62,10 @@ def _drop_cuda_fusions(module: ModuleType) -> None:
 def _patch_rng(module: ModuleType) -> None:
     # Megatron's own indexes torch.cuda.default_generators, which torch_npu leaves empty before its release 26.1.
     vars(module)["_set_cuda_rng_state"] = lambda new_state, *args, **kwargs: torch.cuda.set_rng_state(new_state)
+
+
+def _define_missing_gemm(module: ModuleType) -> None:
+    vars(module).setdefault("te_general_gemm", None)  # Megatron 0.16's router reads it even without TransformerEngine
 
 
 def _skip_empty_fp8_cast(module: ModuleType) -> None:

@@ -19,9 +19,11 @@ TRAINING = {
 FIRST_JOB = """
 import argparse, os, pytest, torch, torch_npu, torch.distributed as dist
 from megatron.core.fusions.fused_bias_gelu import bias_gelu
+from megatron.core.transformer.moe import moe_utils
 from megatron.training import arguments, dist_signal_handler
 
 assert not hasattr(bias_gelu, "_torchdynamo_orig_callable")
+assert moe_utils.te_general_gemm is None
 assert torch.npu.get_device_properties(0).major is torch.npu.get_device_capability() is None
 assert torch.cuda.get_device_properties(torch.device("cuda:0")).major == torch.cuda.get_device_capability()[0] == 8
 assert torch.cuda.get_device_properties(0).name == "Ascend910B3"

@@ -42,7 +42,7 @@ def test_it_trains_as_stock_and_resumes(tmp_path):
     assert fused == pytest.approx(stock, abs=5e-3)
     assert "within the operators' limits" in printed
 
-    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
-    resumed, _ = pretrain("--use-mc2", "--load", tmp_path)
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")  # older releases ignore --ckpt-step
+    resumed, _ = pretrain("--use-mc2", "--load", tmp_path, "--ckpt-step", 2)
     # Megatron may log the second step after a start as the mean of the first two.
     assert (len(resumed), resumed[0], resumed[2]) == (3, fused[2], fused[4])
