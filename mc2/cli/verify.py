@@ -95,7 +95,7 @@ def _run(check: Check, setup: Setup, in_pieces: bool) -> str:
 
 
 def _versions(device: torch.device) -> Iterator[str]:
-    yield from (f"mc2 {_installed('mc2-fusion')}", f"Python {platform.python_version()}", f"torch {torch.__version__}")
+    yield from (f"mc2 {mc2.__version__}", f"Python {platform.python_version()}", f"torch {torch.__version__}")
     if device.type == "npu":
         torch_npu = sys.modules["torch_npu"]
         cann = getattr(torch_npu.npu.utils, "get_cann_version", str)()  # which older releases lack
@@ -114,6 +114,8 @@ def _installed(distribution: str) -> str:
 def _fill_in_sizes(args: argparse.Namespace, device: torch.device) -> None:
     world, on_cpu = dist.get_world_size(), device.type == "cpu"
     args.tp = args.tp or (8 if world % 8 == 0 else world)
+    if args.tp == 1:
+        raise ValueError("mc2: TP=1 transfers nothing, so there is nothing to check. Make --ranks and --tp 2 or more.")
     args.dtype = args.dtype or ("float32" if on_cpu else "bfloat16")
     # The smallest k of any pass is hidden / TP.
     args.hidden = args.hidden or args.tp * (64 if on_cpu and args.mc2_backend != "ascend" else LEAST_K)
