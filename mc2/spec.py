@@ -5,13 +5,15 @@ Importing this module imports Megatron.
 
 from typing import Any
 
+import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
-from mc2.autograd.functions import Recipe
+from mc2.autograd.linear import Recipe
 from mc2.layers.norm import Normalization, norm_parameters
+from mc2.layers.run import remade_by
 from mc2.patches import torch_norm
 
 __all__ = ["LayerNormColumnParallelLinear", "get_gpt_layer_spec", "gpt_layer_spec"]
@@ -34,18 +36,27 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
     """
 
     def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
+        if getattr(config, "recompute_norm", False):
+            # It would free the output of the spec's IdentityOp, which is the residual.
+            raise ValueError(
+                "mc2: MindSpeed's --recompute-norm cannot be used with mc2's layer spec, which makes the normalised "
+                "activation again by itself. Drop --recompute-norm, or drop --spec."
+            )
         super().__init__(input_size, output_size, config=config, **options)
         self._normalization = Normalization(config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
         self.layer_norm_weight, self.layer_norm_bias = norm_parameters(config, input_size, self.sequence_parallel)
 
     def normalize(self, x: Tensor) -> Tensor:
-        ingredients = (x, self.layer_norm_weight, self.layer_norm_bias)
-        normalized = self._normalization(*ingredients)
-        vars(normalized)["mc2_recipe"] = Recipe(self._normalization, ingredients)
-        return normalized
+        return self._normalization(x, self.layer_norm_weight, self.layer_norm_bias)
 
     def forward(self, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        return super().forward(self.normalize(input_), *args, **kwargs)
+        normalized = self.normalize(input_)
+        # What a subclass's own normalize() makes cannot be made again from here.
+        is_ours = getattr(self.normalize, "__func__", None) is LayerNormColumnParallelLinear.normalize
+        if not (is_ours and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+            return super().forward(normalized, *args, **kwargs)
+        with remade_by(Recipe(self._normalization, (input_, self.layer_norm_weight, self.layer_norm_bias)), normalized):
+            return super().forward(normalized, *args, **kwargs)
 
 
 def get_gpt_layer_spec(

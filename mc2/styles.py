@@ -14,6 +14,13 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from mc2.autograd.functions import column_parallel_linear, row_parallel_linear
 from mc2.autograd.sums import sum_gradient
+from mc2.core.log import warn_once
+
+_DEFAULT_LAYOUT = (
+    "With no layout given, mc2's styles take dimension 0 for a sharded sequence, where PyTorch's default to a "
+    "replicated tensor. Name the sequence's dimension, as in ColwiseParallel(input_layouts=Shard(1)) and "
+    "RowwiseParallel(output_layouts=Shard(1)), and shard the sequence between the layers."
+)
 
 
 class ColwiseParallel(ParallelStyle):
@@ -36,7 +43,7 @@ class ColwiseParallel(ParallelStyle):
         sizes = _chunk_sizes(input.shape[self._dim], mesh) if isinstance(input, DTensor) else None
         x = _local(input, Shard(self._dim % input.dim())).movedim(self._dim, 0)
         bias = None if module.bias is None else _local(module.bias)
-        out = column_parallel_linear(x, _local(module.weight), bias, group=mesh, sizes=sizes)
+        out = column_parallel_linear(x, _weight_for(x, module), bias, group=mesh, sizes=sizes)
         out = out.movedim(0, self._dim).contiguous()
         return out if self._use_local_output else _distributed(out, mesh, out.dim() - 1, module.out_features)
 
@@ -60,7 +67,7 @@ class RowwiseParallel(ParallelStyle):
         _require_sequence(input, self._dim)
         x = _local(input, Shard(input.dim() - 1)).movedim(self._dim, 0)
         bias = None if module.bias is None else sum_gradient(_local(module.bias), mesh.get_group())
-        out = row_parallel_linear(x, _local(module.weight), bias, group=mesh, sizes=_chunk_sizes(len(x), mesh))
+        out = row_parallel_linear(x, _weight_for(x, module), bias, group=mesh, sizes=_chunk_sizes(len(x), mesh))
         out = out.movedim(0, self._dim).contiguous()
         return out if self._use_local_output else _distributed(out, mesh, self._dim % out.dim(), len(x))
 
@@ -71,7 +78,19 @@ def _sequence_dim(argument: str, layout: Placement | None) -> int:
             f"mc2: {argument} must shard the sequence, as Shard(0) or Shard(1) does, not {layout!r}. "
             "For other layouts use PyTorch's own style."
         )
+    if layout is None:
+        warn_once(_DEFAULT_LAYOUT)  # on a replicated input, a weight's gradient would count every token W times
     return 0 if layout is None else layout.dim
+
+
+def _weight_for(x: Tensor, module: Any) -> Tensor:
+    weight = _local(module.weight)
+    if x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"mc2: this rank's part of {module} takes {weight.shape[1]} features, and got {x.shape[-1]}. "
+            + _DEFAULT_LAYOUT
+        )
+    return weight
 
 
 def _require_sequence(x: Tensor, dim: int) -> None:
@@ -83,8 +102,15 @@ def _require_sequence(x: Tensor, dim: int) -> None:
 
 
 def _shard_parameters(style: ParallelStyle, module: nn.Module, mesh: DeviceMesh, **placements: Placement) -> None:
+    kind = f"{type(module).__module__}.{type(module).__qualname__}"
     if not isinstance(module, nn.Linear):
-        raise TypeError(f"mc2: this style takes an nn.Linear, not {type(module).__name__}. Use PyTorch's own for that.")
+        inner = "Name its base_layer in the plan" if hasattr(module, "base_layer") else "Use PyTorch's own style for it"
+        raise TypeError(f"mc2: this style takes a torch.nn.Linear, not a {kind}. {inner}.")
+    if getattr(module.forward, "__func__", None) is not nn.Linear.forward or "weight" not in module._parameters:
+        raise TypeError(
+            f"mc2: this {kind} has a forward of its own or a computed weight, which the style would skip. "
+            "Use PyTorch's own style for it."
+        )
     if module.weight.shape[placements["weight"] == Shard(1)] % mesh.size():
         # Ranks with weights of different shapes could choose different paths.
         raise ValueError(f"mc2: {mesh.size()} ranks cannot split {module} evenly. Pad it, or use PyTorch's own style.")

@@ -1,37 +1,40 @@
-"""Watches models being built, for linears that will never reach mc2."""
+"""Watches models being built: it notes each linear's name for the report, and warns of any that cannot be fused."""
 
 from contextlib import ExitStack
 from types import ModuleType
 
-from torch.nn import Module
+from torch.nn import Linear, Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from mc2.core.log import global_rank, logger
+from mc2.core.log import warn_once
+from mc2.layers.hosts import host_of
 
 from . import mindspeed
 
 _LINEAR_SLOTS = ("linear_qkv", "linear_q", "linear_kv", "linear_proj", "linear_fc1", "linear_fc2")
+_WITHOUT_TE = " Add --spec mc2.spec gpt_layer_spec, or --transformer-impl local."
 
 
 def apply(stack: ExitStack, layers: ModuleType) -> None:
     seen: set[type] = set()
 
     def notice(parent: Module, name: str, layer: Module | None) -> None:
+        if host := host_of(layer):
+            vars(layer).setdefault("mc2_name", name)
         if name not in _LINEAR_SLOTS or layer is None or type(layer) in seen:
             return
         # MindSpeed may have patched Megatron since enable(), and its options are only now in a config.
         mindspeed.refuse_conflicts(layers)
         mindspeed.refuse_options(getattr(layer, "config", None))
         seen.add(type(layer))
-        reaches_mc2 = isinstance(layer, layers.ColumnParallelLinear | layers.RowParallelLinear) or hasattr(
-            layer, "_linear_forward_impl"
-        )
-        if not reaches_mc2 and hasattr(layer, "config") and global_rank() == 0:
-            logger.warning(
-                "%s (%s) is not one of Megatron's own linears, so it is not fused. "
-                "For TransformerEngine's layers, add --spec mc2.spec gpt_layer_spec, or --transformer-impl local.",
-                type(layer).__name__,
-                name,
+        # A torch.nn.Linear is not split over the ranks, so it has no transfer to hide.
+        if not (host or hasattr(layer, "_linear_forward_impl") or isinstance(layer, Linear)) and hasattr(
+            layer, "config"
+        ):
+            kind = type(layer).__name__
+            warn_once(
+                f"{kind} ({name}) is not one of Megatron's own linears, so it is not fused."
+                + _WITHOUT_TE * ("TE" in kind)
             )
 
     stack.callback(register_module_module_registration_hook(notice).remove)

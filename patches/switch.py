@@ -4,13 +4,13 @@ import argparse
 from contextlib import ExitStack
 from typing import Any
 
-from mc2.backends import scratch
 from mc2.core import patch_state
 from mc2.core.arguments import settings_from
 from mc2.core.config import current_settings, turbo_config
-from mc2.core.log import global_rank, logger
+from mc2.core.log import global_rank, logger, warn_once
+from mc2.layers.megatron_rules import ONE_RANK
 
-from . import accumulation, foreign_layers, linears, lora_job, mindspeed, recognition
+from . import accumulation, foreign_layers, linears, lora_job, mindspeed
 from .watcher import WITHOUT_SEQUENCE_PARALLEL, Watcher
 
 
@@ -28,7 +28,6 @@ def enable(**settings: Any) -> None:
             accumulation.apply(stack, layers)
             foreign_layers.apply(stack, layers)
             stack.callback(Watcher().close)
-            stack.callback(scratch.release)
             patch_state.undo = stack.pop_all()
     turbo_config.update(**settings)
     lora_job.apply_if_asked()
@@ -52,6 +51,6 @@ def initialize_cfg_from_args(args: argparse.Namespace) -> None:
     enable(**settings_from(args))
     if global_rank() == 0:
         if getattr(args, "tensor_model_parallel_size", None) == 1:
-            logger.warning("--use-mc2 will fuse nothing: %s.", recognition.ONE_RANK)
+            logger.warning("--use-mc2 will fuse nothing: %s.", ONE_RANK)
         elif not getattr(args, "sequence_parallel", True):
-            logger.warning(WITHOUT_SEQUENCE_PARALLEL)
+            warn_once(WITHOUT_SEQUENCE_PARALLEL)

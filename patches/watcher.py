@@ -11,17 +11,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mc2.core.call import ALL_REDUCE
 from mc2.core.config import current_settings
-from mc2.core.log import global_rank, logger
+from mc2.core.log import global_rank, logger, warn_once
 from mc2.ops.profiling import profile
-from mc2.ops.reporting import report
+from mc2.ops.reporting import has_seen_a_call, report
 
 WITHOUT_SEQUENCE_PARALLEL = (
     "sequence parallelism is off, so only the all-reduces of row layers and frozen column layers are overlapped. "
     "Add --sequence-parallel to fuse every linear."
-)
-_NO_CALLS = (
-    "No call reached Megatron's ColumnParallelLinear or RowParallelLinear. "
-    "TransformerEngine's linears bypass them: add --spec mc2.spec gpt_layer_spec, or --transformer-impl local."
 )
 
 
@@ -58,7 +54,8 @@ class Watcher:
 
     def _at_exit(self) -> None:
         crashed = hasattr(sys, "last_value")
-        if self._steps == 0 and self._rank == 0 and not crashed:
+        # A script that ends before its model runs, as on a bad flag, has nothing to do with mc2.
+        if self._steps == 0 and self._rank == 0 and has_seen_a_call() and not crashed:
             self._log_report()
             if current_settings().profile is not None:
                 logger.warning("no profile was written: it starts after the first optimizer step, and none ran.")
@@ -72,9 +69,10 @@ class Watcher:
             return
         paths = report()
         if any(entry.operation == ALL_REDUCE for entry in paths):
-            logger.warning(WITHOUT_SEQUENCE_PARALLEL)
+            warn_once(WITHOUT_SEQUENCE_PARALLEL)
         if paths.fused_calls:
-            logger.info("the paths taken on rank 0:\n%s", paths)
-        else:
-            reasons = "; ".join(dict.fromkeys(entry.reason for entry in paths))
-            logger.warning("no layer was fused. %s", f"The reasons: {reasons}.\n{paths}" if paths else _NO_CALLS)
+            logger.info("on rank 0, %s", paths)
+        elif paths:
+            logger.warning("no layer was fused. %s", paths)
+        elif not has_seen_a_call():
+            logger.warning("no layer was fused: the step called none of Megatron's column and row linears.")

@@ -1,5 +1,8 @@
 """The norm + column layer, and the GPT layer spec that uses it."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -163,3 +166,56 @@ def test_megatrons_spec_option_finds_it_and_no_flag_is_silently_ignored():
     for family, options in (("moe", {}), ("gpt", {"qk_layernorm": True})):
         with pytest.raises(ValueError, match=r"would ignore (num_moe_experts|qk_layernorm)\."):
             models.build(family, spec=import_module(("mc2.spec", "gpt_layer_spec")), **options)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("where", ["normalize", "outside", "matmul"])
+def test_a_normalised_input_that_is_changed_in_place_gives_the_right_weight_gradient(where):
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    case = Case("column", group=models.start())
+    layer = norm_layer(case)
+    mc2.enable()
+    (once,) = torch.autograd.grad(layer(case.x)[0], case.weight, case.grad)
+    if where == "normalize":
+        layer.normalize = lambda x, normalize=layer.normalize: normalize(x).mul_(2)
+    elif where == "matmul":
+        change = lambda self, input, **rest: ColumnParallelLinear._forward_impl.fget(self)(input=input.mul_(2), **rest)  # noqa: E731
+        fixed = property(
+            lambda self: functools.partial(change, self), lambda self, f: vars(self).update(_forward_impl=f)
+        )
+        layer.__class__ = type("Doubling", (type(layer),), {"_forward_impl": fixed})
+    out = ColumnParallelLinear.forward(layer, layer.normalize(case.x).mul_(2)) if where == "outside" else layer(case.x)
+    torch.testing.assert_close(torch.autograd.grad(out[0], case.weight, case.grad)[0], 2 * once)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_an_adapted_layer_normalises_once_and_keeps_no_normalised_activation(dropout):
+    case = Case("column", k=16, trains="x", group=models.start())
+    layer = mc2.lora.inject(norm_layer(case), rank=2, dropout=dropout, targets="*")
+    torch.nn.init.ones_(layer.lora_B)
+    mc2.enable()
+
+    def gradients(out):
+        return torch.autograd.grad(out, [case.x, layer.lora_A, layer.lora_B], case.grad)
+
+    torch.manual_seed(0)
+    with saved_tensors() as saved, mock.patch.object(F, "layer_norm", wraps=F.layer_norm) as norm:
+        out, _ = layer(case.x)
+    assert norm.call_count == 1
+    assert {t.data_ptr() for t in saved if t.nbytes >= case.x.nbytes} == {case.x.data_ptr()}
+    layer.normalize = lambda x, normalize=layer.normalize: normalize(x)  # which makes it keep the activation
+    torch.manual_seed(0)
+    torch.testing.assert_close(gradients(out), gradients(layer(case.x)[0]))
+
+
+@on_ranks(2)
+def test_mindspeeds_recompute_norm_is_refused():
+    from mc2.spec import LayerNormColumnParallelLinear
+
+    models.start()
+    config = models.config()
+    config.recompute_norm = True
+    with pytest.raises(ValueError, match="Drop --recompute-norm"):
+        LayerNormColumnParallelLinear(8, 8, config=config, init_method=config.init_method)

@@ -1,9 +1,11 @@
 """Plain PyTorch: meshes, and mc2's styles against PyTorch's own."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -11,6 +13,7 @@ from torch.distributed.tensor import parallel as theirs
 
 import mc2
 from mc2 import styles as ours
+from mc2.core.log import logger
 from tests.support.commands import ROOT, run_as_ranks, succeeded
 from tests.support.plain_torch import mesh_of, mlp, own_input, train
 from tests.support.pool import device, on_ranks
@@ -62,9 +65,19 @@ def test_with_fsdp2_on_a_two_by_two_mesh():
 
 @on_ranks(2)
 def test_what_the_styles_cannot_do_is_refused_before_the_module_changes():
+    class Rounding(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.round().t()
+
+    class Linear(nn.Module):  # as peft's is called
+        base_layer = weight = None
+
     mesh = mesh_of()
     for module, style, message in [
-        (nn.Embedding(4, 4), ours.ColwiseParallel(), "takes an nn.Linear"),
+        (nn.Embedding(4, 4), ours.ColwiseParallel(), r"not a torch\.nn\.modules\.sparse\.Embedding"),
+        (Rounding(4, 4), ours.ColwiseParallel(), "has a forward of its own"),
+        (nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), ours.RowwiseParallel(), "a computed weight"),
+        (Linear(), ours.ColwiseParallel(), r"not a \S+test_styles\S+Linear\. Name its base_layer"),
         (nn.Linear(4, 5), ours.ColwiseParallel(), "cannot split"),
         (nn.Linear(5, 4), ours.RowwiseParallel(), "cannot split"),
     ]:
@@ -75,6 +88,17 @@ def test_what_the_styles_cannot_do_is_refused_before_the_module_changes():
         ours.RowwiseParallel(output_layouts=Replicate())
     with pytest.raises(ValueError, match="must shard the sequence"):
         mlp(ours, mesh, 1)(own_input(4, 8))
+
+
+@on_ranks(2)
+def test_a_plan_written_for_pytorchs_default_layouts_is_told_the_difference():
+    plan = {"0": ours.ColwiseParallel, "1": ours.RowwiseParallel}
+    with mock.patch.object(logger, "handle") as handle:
+        plan = {name: style() for name, style in plan.items()}
+    assert handle.call_count == (dist.get_rank() == 0)
+    up, down = theirs.parallelize_module(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(device()), mesh_of(), plan)
+    with pytest.raises(ValueError, match=r"takes 4 features, and got 8\. .*PyTorch's default to a replicated tensor"):
+        down(up(own_input(2, 3, 8)).view(2, 3, -1))  # as attention reshapes
 
 
 def test_the_example_runs_without_importing_megatron():

@@ -10,18 +10,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from mc2.autograd.gradients import column_gradients, row_gradients
+from mc2.autograd import passes
+from mc2.autograd.passes import COLUMN, ROW, LinearOptions
+from mc2.core.call import ParallelContext
 from mc2.core.config import Settings, turbo_config
-from mc2.ops import operations as ops
-from mc2.ops.operations import ParallelContext
+from mc2.ops.operands import checked_operands
 
 
 def linear(
     is_column: bool, x: Tensor, weight: Tensor, bias: Tensor | None, group: ProcessGroup, sizes: Sequence[int] | None
 ) -> Tensor:
-    x, w = ops.operands(x, weight.t())
-    if bias is not None:
-        ops.check_bias(bias, w)
+    x, w = checked_operands(x, weight.t(), bias)
     keep = is_column and w.requires_grad and torch.is_grad_enabled() and not turbo_config.all_gather_recomputation
     # The settings enter the graph as text, so a change recompiles it and backward follows its forward.
     out, _ = _forward(
@@ -30,8 +29,9 @@ def linear(
     return out if bias is None else out + bias.to(out.dtype)
 
 
-def _route(group: Any, settings: str, sizes: Sequence[int] | None) -> ParallelContext:
-    return ParallelContext(_resolve_process_group(group), _parse(settings), None if sizes is None else tuple(sizes))
+def _options(is_column: bool, group: Any, settings: str, sizes: Sequence[int] | None) -> LinearOptions:
+    parallel = ParallelContext(_resolve_process_group(group), _parse(settings), None if sizes is None else tuple(sizes))
+    return LinearOptions(COLUMN if is_column else ROW, parallel)
 
 
 @functools.lru_cache(maxsize=16)
@@ -44,10 +44,7 @@ def _forward(
     x: Tensor, weight: Tensor, is_column: bool, keep: bool, group: str, settings: str, sizes: Sequence[int] | None
 ) -> tuple[Tensor, Tensor]:
     """The output, and the gathered input or an empty tensor."""
-    route = _route(group, settings, sizes)
-    if not is_column:
-        return ops.matmul_scatter(x, weight.t(), route), x.new_empty(0)
-    out, gathered = ops.gather_matmul(x, weight.t(), route, keep)
+    out, gathered, _ = passes.forward(x, weight.t(), None, _options(is_column, group, settings, sizes), (), keep)
     return out, _or_empty(gathered, x)
 
 
@@ -84,8 +81,7 @@ def _backward(
     sizes: Sequence[int] | None,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the input and the weight, each empty if it is not needed."""
-    gradients = column_gradients if is_column else row_gradients
-    for_input, for_weight = gradients(grad, x, weight, _route(group, settings, sizes))
+    for_input, for_weight, _ = passes.backward(grad, x, weight, _options(is_column, group, settings, sizes))
     return _or_empty(for_input, grad), _or_empty(for_weight, grad)
 
 
@@ -106,7 +102,7 @@ def _backward_shapes(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, ctx.is_column, keep, *ctx.route = inputs
+    x, weight, ctx.is_column, keep, *ctx.where = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(
         output[1] if keep else x if weight.requires_grad else None, weight if x.requires_grad else None
@@ -115,7 +111,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    for_input, for_weight = _backward(grad, x, weight, ctx.is_column, *ctx.route)
+    for_input, for_weight = _backward(grad, x, weight, ctx.is_column, *ctx.where)
     return None if weight is None else for_input, None if x is None else for_weight, *[None] * 5
 
 

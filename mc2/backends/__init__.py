@@ -1,29 +1,32 @@
-"""The backends. Each takes matrices: a contiguous ``x`` and a ``w`` of any strides."""
+"""Moving rows between ranks.
 
+A transfer calls a *step* for each piece of the rows: ``consume`` in a gather, and ``produce`` in a scatter or an
+all-reduce. A step makes no collective, draws no random numbers, keeps nothing that it is lent, and may get no rows.
+A *rider* is a narrow matrix with a row for each token. It makes the same journey, whole, ahead of the first piece.
+"""
+
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
 
-from mc2.backends import ascend, pipelined, reference
-from mc2.core.call import BackendPlan, Meanwhile, SharedCall
+from mc2.backends import pipelined, reference
+from mc2.backends.pieces import Consume, Moved, Produce
+from mc2.core.call import BackendPlan, OverlappedWork, SharedCall
 
 
-class Backend(Protocol):
-    def refusal(self, call: SharedCall, /) -> str | None:
-        """Why the backend cannot take the call, or None. The answer is the same on every rank."""
+class Transfers(Protocol):
+    """A backend that takes any step. The vendor's operators take only a plain matmul, in ``matmul.py``."""
 
-    def all_gather_matmul(
-        self, call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, /
-    ) -> tuple[Tensor, Tensor | None]:
-        """The product, and the gathered input if ``call.keep_gathered``."""
+    def gather(
+        self, call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, riders: Sequence[Tensor], /
+    ) -> Moved:
+        """Every rank's rows of the contiguous ``x``. They are returned only if ``call.keep_gathered``."""
 
-    def matmul_reduce_scatter(
-        self, call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, meanwhile: Meanwhile, /
-    ) -> Tensor:
-        """This rank's rows of the summed product. ``meanwhile`` runs exactly once."""
-
-    def matmul_all_reduce(self, call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, /) -> Tensor:
-        """The summed product, with the same bits on every rank."""
+    def reduce(
+        self, call: SharedCall, plan: BackendPlan, produce: Produce, riders: Sequence[Tensor], work: OverlappedWork, /
+    ) -> Moved:
+        """The sum of what the ranks produce: this rank's rows in a scatter, and all rows in an all-reduce."""
 
 
-BACKENDS: dict[str, Backend] = {"ascend": ascend, "pipelined": pipelined, "reference": reference}
+TRANSFERS: dict[str, Transfers] = {"pipelined": pipelined, "reference": reference}

@@ -76,7 +76,7 @@ def refusal(call: SharedCall) -> str | None:
             return "the FP8 operators document no scale for each token and channel"
         if family is _950 or world > 8:
             return "the operators take int8 only on Atlas A2 and A3, with up to 8 ranks"
-    if call.has_meanwhile:
+    if call.has_overlapped_work:
         # This also keeps an operator from sharing its communicator with the gather that is in flight.
         return "the weight gradient's matmul hides this transfer"
     return None

@@ -1,75 +1,134 @@
-"""Point-to-point transfers in numbered rounds."""
+"""One round of a transfer in flight, by each of the three means that torch.distributed has."""
 
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mc2.backends.pieces import Round
+from mc2.core import collectives
 from mc2.core.call import SharedCall
 from mc2.core.ranges import phase
 
-Round = list[tuple[int, Tensor]]
-"""Pairs of a peer's rank in the group and a contiguous tensor."""
+ALL_TO_ALL, SENDS, COLLECTIVES = "all_to_all_single", "batch_isend_irecv", "all-gather and reduce-scatter"
 
-# Keeps our messages apart from any that the caller has in flight on the same gloo group.
-_TAG = 0x6D6332
+# On gloo these keep our messages apart from the caller's, and a gather's from a scatter's.
+_GATHER_TAG, _SCATTER_TAG = 0x6D6332, 0x6D6333
 
-
-def needs_batches(call: SharedCall) -> bool:
-    """NCCL and HCCL run transfers in stream order, where a receive posted ahead of its rank's send deadlocks."""
-    return call.device.type != "cpu"
+Wait = Callable[[], Tensor]
+"""Waits for a round, and gives its result. On an accelerator that orders the streams, and does not block."""
 
 
 class Exchange:
-    """Every rank names all that it will receive, and then sends round by round, in order."""
+    """Starts rounds, and holds their buffers until each is awaited.
 
-    def __init__(self, call: SharedCall, incoming: list[Round]) -> None:
-        self._group = call.group
-        self._incoming = incoming
-        self._batched = needs_batches(call)
-        self._sends: list[Any] = []
-        # Some releases of torch_npu protect only a batch's first tensor from the allocator.
-        self._outgoing: list[Round] = []
-        self._receives: list[list[Any]] = []
-        if not self._batched:
-            # gloo sends only once the peer has announced its receive, and announcements queue behind data.
-            self._receives = [
-                [dist.irecv(into, group=call.group, group_src=peer, tag=_TAG) for peer, into in round_ if into.numel()]
-                for round_ in incoming
-            ]
+    Every round's sends and receives start together, because NCCL and HCCL run them in stream order.
+    """
 
-    def send(self, outgoing: Round) -> None:
+    def __init__(self, call: SharedCall, means: str) -> None:
+        self._call, self._means, self._rank = call, means, call.group.rank()
+        self._in_flight: list[tuple[list[Any], list[Tensor]]] = []
+
+    def __enter__(self) -> "Exchange":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # If every rank catches a step's error and goes on, no message may be left for the next call to meet.
+        if isinstance(error, Exception):
+            with contextlib.suppress(RuntimeError):
+                for works, buffers in self._in_flight:
+                    _finish(works, buffers)
+
+    def gather(self, round_: Round, mine: Tensor, into: Tensor | None = None) -> Wait:
+        """Send ``mine`` to every rank. The result is the round's piece."""
+        rows = mine.new_empty(round_.piece.rows, mine.shape[1]) if into is None else into
+        # No collective library moves fp8.
+        sent, received = (mine.view(torch.int8), rows.view(torch.int8)) if mine.itemsize == 1 else (mine, rows)
         with phase("send"):
-            if self._batched:
-                self._send_batch(outgoing)
-                return
-            for peer, piece in outgoing:
-                if piece.numel():
-                    self._sends.append(dist.isend(piece, group=self._group, group_dst=peer, tag=_TAG))
+            if self._means == COLLECTIVES:
+                works = [collectives.all_gather(received, sent, self._call.group, async_op=True)]
+            else:
+                counts = self._counts(round_, [len(mine)] * len(round_.lengths))
+                blocks = [sent[:count] for count in counts]
+                if self._means == ALL_TO_ALL and sum(counts) > len(mine):
+                    sent = torch.cat(blocks)
+                works = self._swap(sent, blocks, received, self._counts(round_, round_.lengths), _GATHER_TAG)
+        return self._hold(works, [sent, received], lambda: rows)
 
-    def _send_batch(self, outgoing: Round) -> None:
-        self._outgoing.append(outgoing)
+    def scatter(self, round_: Round, terms: Tensor, out: Tensor) -> Wait:
+        """Send each rank its rows of ``terms``, which is the round's piece. The sum goes to ``out``.
+
+        If the piece lacks this rank's own term, that must be in ``out`` by the time of the wait.
+        """
+        with phase("send"):
+            if self._means == COLLECTIVES:
+                work = collectives.reduce_scatter(out, terms, self._call.group, async_op=True)
+                return self._hold([work], [terms], lambda: out)
+            counts = self._counts(round_, [len(out)] * len(round_.lengths))
+            inbox = terms.new_empty(len(counts) - (not round_.with_own), *out.shape)
+            blocks = terms.split_with_sizes(self._counts(round_, round_.lengths))
+            works = self._swap(terms, blocks, inbox.flatten(0, 1), counts, _SCATTER_TAG)
+        return self._hold(works, [terms], lambda: self._add_up(inbox, out, round_.with_own))
+
+    def all_reduce(self, terms: Tensor) -> Wait:
+        """Sum in place."""
+        with phase("send"):
+            return self._hold([dist.all_reduce(terms, group=self._call.group, async_op=True)], [], lambda: terms)
+
+    def _counts(self, round_: Round, lengths: Sequence[int]) -> list[int]:
+        return [length if round_.with_own or rank != self._rank else 0 for rank, length in enumerate(lengths)]
+
+    def _swap(self, sent: Tensor, blocks: Sequence[Tensor], received: Tensor, counts: list[int], tag: int) -> list[Any]:
+        """Send each rank its block. For an all-to-all, ``sent`` is the blocks end to end."""
+        group = self._call.group
+        if self._means == ALL_TO_ALL:
+            lengths = [len(block) for block in blocks]
+            return [dist.all_to_all_single(received, sent, counts, lengths, group=group, async_op=True)]
+        places = received.split_with_sizes(counts)
+        places[self._rank].copy_(blocks[self._rank])
+        # Each rank starts with its next neighbour, so that no rank is everyone's first target.
+        peers = [(self._rank + step) % len(counts) for step in range(1, len(counts))]
         batch = [
-            dist.P2POp(op, tensor, dist.get_global_rank(self._group, peer), self._group, _TAG)
-            for op, round_ in ((dist.irecv, self._incoming[len(self._receives)]), (dist.isend, outgoing))
-            for peer, tensor in round_
-            if tensor.numel()
+            dist.P2POp(op, tensors[peer], dist.get_global_rank(group, peer), group, tag)
+            for op, tensors in ((dist.irecv, places), (dist.isend, blocks))
+            for peer in peers
+            if tensors[peer].numel()
         ]
-        # A batch may come back as one handle, so its sends are awaited with its receives.
-        self._receives.append(dist.batch_isend_irecv(batch) if batch else [])
+        return dist.batch_isend_irecv(batch) if batch else []
 
-    def receive(self, index: int) -> None:
-        """Wait for one round to arrive."""
-        _drain(self._receives[index])
+    def _hold(self, works: list[Any], buffers: list[Tensor], result: Wait) -> Wait:
+        # Some releases of torch_npu protect only a batch's first tensor from the allocator.
+        self._in_flight.append((works, buffers))
 
-    def finish(self) -> None:
-        """Wait for everything, after which the buffers may be reused."""
-        for works in (*self._receives, self._sends):
-            _drain(works)
+        def wait() -> Tensor:
+            _finish(works, buffers)
+            return result()
+
+        return wait
+
+    def _add_up(self, inbox: Tensor, out: Tensor, with_own: bool) -> Tensor:
+        """Sum in a fixed order, in at least fp32, and round once."""
+        precise = torch.promote_types(out.dtype, torch.float32) if out.is_floating_point() else out.dtype
+        with phase("sum"):
+            terms = list(inbox.unbind())
+            if not with_own:
+                terms.insert(self._rank, out)
+            total, *middle, last = terms
+            if middle and self._call.device.type != "cpu":  # one kernel, where a chain of additions is one a rank
+                total = inbox.sum(0, dtype=precise)
+                return out.copy_(total) if with_own else out.add_(total)
+            total = total.to(precise) if middle else total
+            for term in middle:
+                total += term
+            return torch.add(total, last, out=out)
 
 
-def _drain(works: list[Any]) -> None:
+def _finish(works: list[Any], buffers: list[Tensor]) -> None:
     # A second wait() on a gloo transfer would block, so each handle is dropped once it is done.
     while works:
         with phase("wait"):
             works.pop(0).wait()
+    buffers.clear()

@@ -1,36 +1,82 @@
-"""Cutting rows into pieces, and multiplying one."""
+"""Cutting the group's rows into pieces, and the steps that are called for each."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mc2.core import eight_bit
-from mc2.core.ranges import phase
+
+class Piece(NamedTuple):
+    """Some rows of any tensor that has a row for each of the group's tokens. Above two ranks they lie apart."""
+
+    spans: tuple[slice, ...]
+    rows: int
+
+    def view(self, whole: Tensor) -> Tensor | None:
+        """The rows in place, if they lie together."""
+        return whole[self.spans[0]] if len(self.spans) == 1 else None
+
+    def read(self, whole: Tensor) -> Tensor:
+        return whole[self.spans[0]] if len(self.spans) == 1 else torch.cat([whole[span] for span in self.spans])
+
+    def write(self, whole: Tensor, fill: Callable[[Tensor], object]) -> None:
+        """Have ``fill`` compute the rows into one block of memory, which is their own place where possible."""
+        if len(self.spans) == 1:
+            fill(whole[self.spans[0]])
+            return
+        fill(rows := whole.new_empty(self.rows, *whole.shape[1:]))
+        self.copy(whole, rows)
+
+    def copy(self, whole: Tensor, rows: Tensor) -> None:
+        places = [whole[span] for span in self.spans]
+        torch._foreach_copy_(places, rows.split_with_sizes([len(place) for place in places]))
 
 
-def lengths_in_proportion(total: int, weights: Iterable[float]) -> list[int]:
-    """Whole lengths that add up to ``total``. Some are 0 if it is small."""
+Consume = Callable[[Piece, Tensor, Sequence[Tensor]], object]
+"""Takes a piece, its gathered rows, and its rows of each rider."""
+Produce = Callable[[Piece, Tensor], object]
+"""Takes a piece, and fills the second argument with this rank's term of its sum."""
+
+
+class Moved(NamedTuple):
+    rows: Tensor | None
+    riders: Sequence[Tensor]
+
+
+class Round(NamedTuple):
+    """One message between every two ranks, which carries a part of each rank's shard."""
+
+    lengths: tuple[int, ...]  # of each rank's part
+    own: slice  # this rank's part, within its shard
+    with_own: bool  # whether the piece holds that part too
+    piece: Piece
+
+
+def piece_of(*spans: tuple[int, int]) -> Piece:
+    """Each span is a first row and a length."""
+    joined: list[slice] = []
+    for start, length in spans:
+        if length:
+            follows = joined and joined[-1].stop == start
+            joined.append(slice(joined.pop().start if follows else start, start + length))
+    return Piece(tuple(joined) or (slice(0, 0),), sum(length for _, length in spans))
+
+
+@functools.lru_cache(maxsize=64)
+def rounds_of(shards: tuple[int, ...], rank: int, weights: tuple[float, ...], with_own: bool) -> list[Round]:
+    """Cut the longest shard in proportion to ``weights``, and the others at the same rows. No round is empty."""
+    starts, rounds = list(accumulate(shards, initial=0)), []
+    for first, end in bounds(max(shards), weights):
+        lengths = tuple(max(0, min(end, shard) - first) for shard in shards)
+        spans = [(starts[owner] + first, rows) for owner, rows in enumerate(lengths) if with_own or owner != rank]
+        rounds.append(Round(lengths, slice(first, end), with_own, piece_of(*spans)))
+    return rounds
+
+
+def bounds(total: int, weights: Iterable[float]) -> list[tuple[int, int]]:
+    """The first row and the end of each part, less those that a small ``total`` leaves empty."""
     sums = list(accumulate(weights, initial=0.0))
-    return [end - start for start, end in pairwise(round(total * part / sums[-1]) for part in sums)]
-
-
-def cut(total: int, weights: Iterable[float]) -> list[slice]:
-    """The same as slices, less the empty ones."""
-    ends = accumulate(lengths_in_proportion(total, weights), initial=0)
-    return [slice(start, end) for start, end in pairwise(ends) if end > start]
-
-
-def rising_and_falling(count: int) -> list[int]:
-    """Weights for an all-reduce, whose first matmul and last transfer overlap nothing."""
-    return [min(i + 1, count - i) for i in range(count)]
-
-
-def multiply(x: Tensor, w: Tensor, out: Tensor | None = None) -> Tensor:
-    """``x @ w``. An ``x`` of another dtype holds packed eight-bit rows."""
-    with phase("matmul"):
-        if x.dtype != w.dtype:
-            x = eight_bit.unpack(x).to(w.dtype)
-        # With out=, an autocast region around the call cannot change the dtype that the peers expect.
-        return torch.mm(x, w, out=w.new_empty(x.shape[0], w.shape[1]) if out is None else out)
+    return [(first, end) for first, end in pairwise(round(total * part / sums[-1]) for part in sums) if end > first]

@@ -1,82 +1,121 @@
-"""Overlap on torch.distributed, for any device, dtype and group size. The schedules are in their own modules."""
+"""Overlap on torch.distributed, for any device, dtype and group size. ``schedules.py`` has what a plan can vary.
 
-import torch.distributed as dist
+    gather    link     |   0   |  1 | 2|                scatter   compute  |0 |  1 |   2   |  own rows  | sum
+              compute  | own rows |   0   |  1 | 2|               link        |0 |  1 |   2   |
+
+A round holds rows of every peer, so all links of a mesh are busy, and its step is called once.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+
 from torch import Tensor
 
-from mc2.backends import chunked, direct
-from mc2.core.call import ALL_REDUCE, BackendPlan, Meanwhile, SharedCall
-from mc2.core.config import Settings
-
-# Every piece packs the weight again, which costs about as much as 20 more rows.
-_CPU_PIECE_ROWS = 256
-_CPU_PIECE_BYTES = 512 * 1024
-# An accelerator needs far larger pieces to fill its cores and to outweigh a collective's launch.
-_ACCELERATOR_PIECE_ROWS = 2048
-_MOST_CHUNKS = 4
+from mc2.backends import schedules
+from mc2.backends.exchange import Exchange, Wait
+from mc2.backends.pieces import Consume, Moved, Piece, Produce, Round, bounds, piece_of, rounds_of
+from mc2.core.call import ALL_REDUCE, GATHER, BackendPlan, OverlappedWork, SharedCall
 
 
-def refusal(call: SharedCall) -> str | None:
-    if len(call.shards) == 1:
-        return "the group has one rank, so nothing is transferred"
-    if 0 in (call.rows, call.k, call.n):
-        return "the input is empty"
-    if call.is_uneven and not can_send_directly(call):
-        return "uneven shards are sent directly, which gloo does only for CPU tensors"
-    return None
+def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, riders: Sequence[Tensor]) -> Moved:
+    rounds = schedules.rounds(call, plan, call.shards)
+    kept = x.new_empty(call.rows, x.shape[1]) if call.keep_gathered else None
+    with schedules.exchange(call, plan) as exchange:
+        riding = [start(call, exchange, rider) for rider in riders]
+        arriving = deque(_start_gather(exchange, round_, x[round_.own], kept) for round_ in rounds)
+        if not rounds[0].with_own:
+            own = _own_piece(call.shards, call.group.rank())
+            consume(own, x, riders)
+            if kept is not None:
+                own.copy(kept, x)
+        riders = [wait() for wait in riding]
+        for round_ in rounds:
+            consume(round_.piece, arriving.popleft()(), [round_.piece.read(rider) for rider in riders])
+    return Moved(kept, riders)
 
 
-def can_send_directly(call: SharedCall) -> bool:
-    """gloo sends only CPU tensors."""
-    return call.device.type == "cpu" or dist.get_backend(call.group) != "gloo"
+def reduce(
+    call: SharedCall, plan: BackendPlan, produce: Produce, riders: Sequence[Tensor], work: OverlappedWork
+) -> Moved:
+    with schedules.exchange(call, plan) as exchange:
+        riding = [start(call, exchange, rider) for rider in riders]
+        if call.op != ALL_REDUCE:
+            out, waits = _scatter(call, plan, produce, exchange)
+        else:
+            out, waits = (_all_reduce_by_sends if plan.schedule == "direct" else _all_reduce)(
+                call, plan, produce, exchange
+            )
+        if work:
+            work()
+        riders = [wait() for wait in riding]
+        while waits:
+            waits.pop(0)()  # which frees its round's memory
+    return Moved(out, riders)
 
 
-def plan_for(call: SharedCall, settings: Settings) -> BackendPlan:
-    """The fixed rule: the settings where they are given, and otherwise the device and the shape."""
-    schedule = settings.schedule
-    if schedule == "serial":
-        return BackendPlan("pipelined", "serial" if can_send_directly(call) else "collective", 1)
-    if call.is_uneven and (schedule == "collective" or call.device.type != "cpu"):
-        schedule = "direct"  # a collective would send padding
-    elif not can_send_directly(call) or (schedule == "auto" and call.device.type != "cpu"):
-        schedule = "collective"
-    elif schedule == "auto":
-        left_to_mc2 = settings.backend == "auto" and settings.chunks is None
-        schedule = "serial" if left_to_mc2 and _longest_block(call) < _CPU_PIECE_ROWS else "direct"
-    return BackendPlan("pipelined", schedule, 1 if schedule == "serial" else settings.chunks or _chunks(call, schedule))
+def start(call: SharedCall, exchange: Exchange, x: Tensor) -> Wait:
+    """Start the call's transfer of a whole matrix, with no step."""
+    if call.op == ALL_REDUCE:
+        return exchange.all_reduce(x.clone())
+    rank = call.group.rank()
+    (round_,) = rounds_of(call.shards, rank, (1,), with_own=True)
+    if call.op == GATHER:
+        return exchange.gather(round_, x)
+    return exchange.scatter(round_, x, x.new_empty(call.shards[rank], x.shape[1]))
 
 
-def _chunks(call: SharedCall, schedule: str) -> int:
-    if call.has_meanwhile:
-        return 1
-    rows = call.rows if schedule == "collective" else _longest_block(call)
-    if call.device.type == "cpu":
-        most = min(rows // _CPU_PIECE_ROWS, rows * call.row_bytes // _CPU_PIECE_BYTES)
-    else:
-        most = rows // _ACCELERATOR_PIECE_ROWS
-    # A chunked all-reduce exposes a piece at both ends, and a short shard hides less, so both need smaller pieces.
-    finer = call.is_uneven or (call.op == ALL_REDUCE and schedule == "collective")
-    count = max(1, min(most, _MOST_CHUNKS * (2 if finer else 1)))
-    # A direct all-reduce's pieces rise and fall, and one more in the middle makes those at the ends smaller.
-    return count | 1 if call.op == ALL_REDUCE and schedule == "direct" else count
+def _scatter(call: SharedCall, plan: BackendPlan, produce: Produce, exchange: Exchange) -> tuple[Tensor, list[Wait]]:
+    rank, rounds = call.group.rank(), schedules.rounds(call, plan, call.shards)
+    out = call.new_rows(call.shards[rank])
+    waits = [_start_scatter(call, exchange, round_, produce, out) for round_ in rounds]
+    if not rounds[0].with_own:
+        produce(_own_piece(call.shards, rank), out)
+    return out, waits
 
 
-def _longest_block(call: SharedCall) -> int:
-    """The most rows that one rank owns in a direct exchange."""
-    return call.rows // len(call.shards) if call.op == ALL_REDUCE else max(call.shards)
+def _all_reduce(call: SharedCall, plan: BackendPlan, produce: Produce, exchange: Exchange) -> tuple[Tensor, list[Wait]]:
+    out, waits = call.new_rows(call.rows), []
+    for first, end in bounds(call.rows, schedules.weights(call, plan)):
+        produce(piece_of((first, end - first)), out[first:end])
+        waits.append(exchange.all_reduce(out[first:end]))
+    return out, waits
 
 
-def start_all_gather(call: SharedCall, plan: BackendPlan, x: Tensor) -> direct.WholeGather | chunked.Gather:
-    """Begin a bare gather. Its ``wait()`` returns every rank's rows."""
-    return chunked.Gather(call, x) if plan.schedule == "collective" else direct.WholeGather(call, x)
+def _all_reduce_by_sends(
+    call: SharedCall, plan: BackendPlan, produce: Produce, exchange: Exchange
+) -> tuple[Tensor, list[Wait]]:
+    """A scatter whose sums are gathered as they are made. One rank sums each row, so all get the same bits."""
+    rank, world = call.group.rank(), len(call.shards)
+    starts = [round(call.rows * owner / world) for owner in range(world + 1)]
+    rounds = schedules.rounds(call, plan, tuple(end - first for first, end in pairwise(starts)))
+    out, waits = call.new_rows(call.rows), []
+    own = out[starts[rank] : starts[rank + 1]]
+    sums = deque(_start_scatter(call, exchange, round_, produce, own) for round_ in rounds)
+    for round_ in rounds:
+        produce(piece_of((starts[rank] + round_.own.start, round_.lengths[rank])), own[round_.own])
+        waits.append(_start_gather(exchange, round_, sums.popleft()(), out))
+    return out, waits
 
 
-def all_gather_matmul(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
-    return (chunked if plan.schedule == "collective" else direct).all_gather_matmul(call, plan, x, w)
+def _start_gather(exchange: Exchange, round_: Round, mine: Tensor, kept: Tensor | None) -> Wait:
+    """The piece also lands in ``kept``, if there is one: directly where its rows lie together."""
+    place = None if kept is None else round_.piece.view(kept)
+    arrived = exchange.gather(round_, mine, place)
+    if kept is None or place is not None:
+        return arrived
+
+    def wait() -> Tensor:
+        round_.piece.copy(kept, rows := arrived())
+        return rows
+
+    return wait
 
 
-def matmul_reduce_scatter(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
-    return (chunked if plan.schedule == "collective" else direct).matmul_reduce_scatter(call, plan, x, w, meanwhile)
+def _start_scatter(call: SharedCall, exchange: Exchange, round_: Round, produce: Produce, shard: Tensor) -> Wait:
+    produce(round_.piece, terms := call.new_rows(round_.piece.rows))
+    return exchange.scatter(round_, terms, shard[round_.own])
 
 
-def matmul_all_reduce(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor) -> Tensor:
-    return (direct if plan.schedule == "direct" else chunked).matmul_all_reduce(call, plan, x, w)
+def _own_piece(shards: tuple[int, ...], rank: int) -> Piece:
+    return piece_of((sum(shards[:rank]), shards[rank]))

@@ -1,49 +1,48 @@
-"""The plain collective and one matmul. It takes every call, and overlaps nothing."""
+"""The plain collective and one step. It takes every call, and overlaps nothing."""
 
+from collections.abc import Sequence
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from mc2.backends import padding
-from mc2.backends.pieces import multiply
+from mc2.backends.pieces import Consume, Moved, Produce, piece_of
 from mc2.core import collectives
-from mc2.core.call import BackendPlan, Meanwhile, SharedCall
+from mc2.core.call import GATHER, SCATTER, BackendPlan, OverlappedWork, SharedCall
 
 
-def refusal(call: SharedCall) -> None:
-    return None
+def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, riders: Sequence[Tensor]) -> Moved:
+    riders, rows = [move(call, rider) for rider in riders], move(call, x)
+    consume(piece_of((0, call.rows)), rows, riders)
+    return Moved(rows if call.keep_gathered else None, riders)
 
 
-def all_gather(call: SharedCall, x: Tensor) -> Tensor:
-    gathered = x.new_empty(len(call.shards) * max(call.shards), x.shape[1])
-    if gathered.numel():
-        collectives.all_gather(gathered, padding.pad(x, call), call.group)
-    return padding.squeeze(gathered, call)
+def reduce(
+    call: SharedCall, plan: BackendPlan, produce: Produce, riders: Sequence[Tensor], work: OverlappedWork
+) -> Moved:
+    riders = [move(call, rider) for rider in riders]
+    produce(piece_of((0, call.rows)), terms := call.new_rows(call.rows))
+    out = move(call, terms, may_overwrite=True)
+    if work:
+        work()
+    return Moved(out, riders)
 
 
-def reduce_scatter(call: SharedCall, partial: Tensor) -> Tensor:
-    out = partial.new_empty(max(call.shards), partial.shape[1])
-    if partial.numel():
-        collectives.reduce_scatter(out, padding.spread(partial, call), call.group)
-    return padding.trim(out, call)
-
-
-def all_reduce(call: SharedCall, partial: Tensor) -> Tensor:
-    if partial.numel():
-        dist.all_reduce(partial, group=call.group)
-    return partial
-
-
-def all_gather_matmul(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
-    gathered = all_gather(call, x)
-    return multiply(gathered, w), gathered if call.keep_gathered else None
-
-
-def matmul_reduce_scatter(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, meanwhile: Meanwhile) -> Tensor:
-    out = reduce_scatter(call, multiply(x, w))
-    if meanwhile:
-        meanwhile()
+def move(call: SharedCall, x: Tensor, may_overwrite: bool = False) -> Tensor:
+    """The call's transfer of a whole matrix."""
+    if call.op == GATHER:
+        sent = x.view(torch.int8) if x.itemsize == 1 else x  # no collective library moves fp8
+        gathered = sent.new_empty(len(call.shards) * max(call.shards), x.shape[1])
+        if gathered.numel():
+            collectives.all_gather(gathered, padding.pad(sent, call), call.group)
+        return padding.squeeze(gathered, call).view(x.dtype)
+    if call.op == SCATTER:
+        out = x.new_empty(max(call.shards), x.shape[1])
+        if x.numel():
+            collectives.reduce_scatter(out, padding.spread(x, call), call.group)
+        return padding.trim(out, call)
+    out = x if may_overwrite else x.clone()
+    if x.numel():
+        dist.all_reduce(out, group=call.group)
     return out
-
-
-def matmul_all_reduce(call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor) -> Tensor:
-    return all_reduce(call, multiply(x, w))

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import mc2
-from mc2.backends import direct, pipelined, reference
+from mc2.backends import exchange, pipelined, schedules
 from mc2.bench import gpt
 from mc2.bench.shapes import Model, Shape
 from mc2.bench.timing import Contender
@@ -26,7 +27,7 @@ _UNTUNED = {"tune": None, "chunks": None}
 _SETTINGS: list[tuple[str, dict[str, Any]]] = [
     (SERIAL, {**_UNTUNED, "backend": "reference"}),
     (SERIAL, {**_UNTUNED, "backend": "pipelined", "schedule": "serial"}),
-    (CHUNKED, {**_UNTUNED, "backend": "pipelined", "schedule": "collective", "chunks": 4}),
+    (CHUNKED, {**_UNTUNED, "backend": "pipelined", "schedule": "chunked", "chunks": 4}),
     (MC2, {}),
 ]
 
@@ -66,20 +67,25 @@ class Cases:
                 return stock.gather_from_sequence_parallel_region(x) @ w
             return stock.reduce_scatter_to_sequence_parallel_region(x @ w)
 
+        def serially(way: Callable[[Tensor], Tensor]) -> Tensor:
+            return way(x) @ w if kind == "column" else way(x @ w)
+
+        op, width = (GATHER, shape.k) if kind == "column" else (SCATTER, shape.n)
         return [
             Contender(GEMM, lambda: whole @ w),
-            *self._transfers([(GATHER, shape.k) if kind == "column" else (SCATTER, shape.n)], shape.rows),
+            *self._transfers([(op, width)], shape.rows),
             *_against_stock(partial(_OPERATION[kind], x, w, self._group), theirs),
+            *(Contender(SERIAL, partial(serially, way)) for way in self._ways(op, shape.rows, width)),
         ]
 
     def all_reduce(self, shape: Shape) -> list[Contender]:
         from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 
         x, w = self._input("row", shape), self._random(shape.n, shape.k).t()
-        product, scatter, gather = x @ w, *(self._call(op, shape.rows, shape.n) for op in (SCATTER, GATHER))
-        ways: list[Callable[[Tensor], object]] = [partial(reference.all_reduce, scatter)]
-        if pipelined.can_send_directly(scatter):
-            ways.append(lambda whole: direct.WholeGather(gather, direct.reduce_scatter(scatter, whole)).wait())
+        product = x @ w
+        ways: list[Callable[[Tensor], object]] = [partial(dist.all_reduce, group=self._group)]
+        for scatter, gather in zip(*(self._ways(op, shape.rows, shape.n) for op in (SCATTER, GATHER)), strict=True):
+            ways.append(partial(lambda scatter, gather, whole: gather(scatter(whole)), scatter, gather))
         ours = partial(mc2.matmul_all_reduce, x, w, self._group)
         return [
             Contender(GEMM, lambda: x @ w),
@@ -165,26 +171,24 @@ class Cases:
         return lambda: _backward(layer(x)[0], grad, x, layer)
 
     def _transfers(self, transfers: list[tuple[str, int]], rows: int) -> list[Contender]:
-        """The bare transfers, by the plain collectives and by direct exchange."""
-        calls = [self._call(op, rows, width) for op, width in transfers]
-        whole = self._random(rows, calls[0].k)
-        shard = whole[: rows // self._world]
+        """The bare transfers, by each means."""
+        whole = self._random(rows, transfers[0][1])
+        sent = [whole[: rows // self._world] if op == GATHER else whole for op, _ in transfers]
 
-        def by_collectives() -> None:
-            for call in calls:
-                reference.all_gather(call, shard) if call.op == GATHER else reference.reduce_scatter(call, whole)
+        def run(ways: tuple[Callable[[Tensor], Tensor], ...]) -> None:
+            for way, tensor in zip(ways, sent, strict=True):
+                way(tensor)
 
-        def directly() -> None:
-            for call in calls:
-                direct.WholeGather(call, shard).wait() if call.op == GATHER else direct.reduce_scatter(call, whole)
+        by_means = zip(*(self._ways(op, rows, width) for op, width in transfers), strict=True)
+        return [Contender(TRANSFER, partial(run, ways)) for ways in by_means]
 
-        ways = (by_collectives, directly) if pipelined.can_send_directly(calls[0]) else (by_collectives,)
-        return [Contender(TRANSFER, way) for way in ways]
-
-    def _call(self, op: str, rows: int, width: int) -> SharedCall:
-        return SharedCall(
-            op, (rows // self._world,) * self._world, width, width, self._dtype, self._device, self._group
+    def _ways(self, op: str, rows: int, width: int) -> list[Callable[[Tensor], Tensor]]:
+        shards = (rows // self._world,) * self._world
+        call = SharedCall(
+            op=op, shards=shards, k=width, n=width, dtype=self._dtype, device=self._device, group=self._group
         )
+        means = [exchange.COLLECTIVES, exchange.ALL_TO_ALL, *[exchange.SENDS] * schedules.can_send_directly(call)]
+        return [partial(lambda by, x: pipelined.start(call, exchange.Exchange(call, by), x)(), by) for by in means]
 
     def _input(self, kind: str, shape: Shape) -> Tensor:
         return self._random(shape.rows // (self._world if kind == "column" else 1), shape.k)

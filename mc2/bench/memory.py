@@ -8,8 +8,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mc2.backends import scratch
-
 
 class _LiveTensors(TorchDispatchMode):
     """Counts each storage from the operator that makes it until it is freed. It cannot see gloo's own copies."""
@@ -39,7 +37,6 @@ def measure_memory(run: Callable[[], object], device: torch.device) -> tuple[int
     from megatron.core.parallel_state import get_global_memory_buffer
 
     get_global_memory_buffer().buffer.clear()
-    scratch.release()
     saved: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What a backend is asked to do, and how."""
+"""The words that the layers of mc2 share: what a call is, where it runs, and how it is run."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,30 +6,51 @@ from typing import NamedTuple
 import torch
 from torch.distributed import ProcessGroup
 
-from mc2.core import eight_bit
+from mc2.core.config import Settings
 
 GATHER = "all_gather_matmul"
 SCATTER = "matmul_reduce_scatter"
 ALL_REDUCE = "matmul_all_reduce"
 
-Meanwhile = Callable[[], None] | None
-"""Other work for a backend to run while its transfer is in flight."""
+MATMUL = "matmul"
+NO_STEP = ""
+
+OverlappedWork = Callable[[], None] | None
+"""Other work, such as a weight gradient, to run once while a transfer is in flight."""
+
+
+class ParallelContext(NamedTuple):
+    """Where a layer's calls run. A backward pass keeps the context of its forward."""
+
+    group: ProcessGroup
+    settings: Settings
+    sizes: tuple[int, ...] | None = None  # each rank's length on dimension 0, if they differ
+    layer: str = ""  # for the report
+    inference: bool = False
 
 
 class SharedCall(NamedTuple):
-    """One operation, described only by what every rank of the group shares. A path is chosen from this alone."""
+    """One transfer and its step, described only by what every rank shares. A plan is chosen from this alone."""
 
     op: str
-    shards: tuple[int, ...]  # each rank's rows: of the input in a gather, and otherwise of the output
+    shards: tuple[int, ...]  # the rows that each rank owns, which in an all-reduce is all of them
     k: int
     n: int
     dtype: torch.dtype
     device: torch.device
     group: ProcessGroup
+    step: str = MATMUL  # what is done to each piece
     quantized: torch.dtype | None = None  # the weight's eight-bit dtype
+    rider_widths: tuple[int, ...] = ()
     keep_gathered: bool = False
-    has_meanwhile: bool = False
+    has_overlapped_work: bool = False
+    is_backward: bool = False
     is_prefill: bool = False  # inference on more than one position
+
+    @property
+    def name(self) -> str:
+        """Such as all_gather_matmul, or all_gather for the bare transfer."""
+        return self.op.replace(MATMUL, self.step).strip("_")
 
     @property
     def rows(self) -> int:
@@ -42,17 +63,23 @@ class SharedCall(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """The size of one row as it travels."""
+        """The size of one row as it travels. An eight-bit row has an fp32 scale."""
         if self.op != GATHER:
             return self.n * self.dtype.itemsize
-        return self.k + eight_bit.SCALE_BYTES if self.quantized else self.k * self.dtype.itemsize
+        return self.k + 4 if self.quantized else self.k * self.dtype.itemsize
+
+    def new_rows(self, count: int) -> torch.Tensor:
+        """Memory for some rows of the product."""
+        return torch.empty(count, self.n, dtype=self.dtype, device=self.device)
 
     def describe(self) -> str:
-        types = dtype_name(self.dtype, self.quantized)
-        return f"{self.op} {self.rows}x{self.k}x{self.n} {types} on {len(self.shards)} ranks"
+        shape = f"{self.rows}x{self.k}" + (f"x{self.n}" if self.step else "")
+        return f"{self.name} {shape} {dtype_name(self.dtype, self.quantized)} on {len(self.shards)} ranks"
 
 
 class BackendPlan(NamedTuple):
+    """How one call is run. The report calls this its path."""
+
     backend: str
     schedule: str = ""
     chunks: int = 1

@@ -1,5 +1,6 @@
 """Messages to the user. They go to standard error whatever the job's own logging does."""
 
+import functools
 import logging
 import os
 
@@ -15,3 +16,13 @@ logger.propagate = False
 
 def global_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
+
+
+@functools.cache
+def say_once(message: str, level: int = logging.INFO) -> None:
+    if global_rank() == 0:
+        logger.log(level, "%s", message)
+
+
+def warn_once(message: str) -> None:
+    say_once(message, logging.WARNING)

@@ -9,6 +9,9 @@ from typing import Any
 undo: ExitStack | None = None
 """Restores Megatron when closed. None while mc2 is disabled."""
 
+linear_wrappers: dict[str, Any] = {}
+"""What stands for Megatron's two linear functions while mc2 is enabled."""
+
 applied_for_good: set[str] = set()
 """The names of the device patches in place. They last as long as the process."""
 

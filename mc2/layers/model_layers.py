@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
+from mc2.layers.hosts import describe, host_of
+
 Model = Module | Sequence[Module]
 """A model, or the chunks of one that a pipeline stage holds."""
 AnyModel = TypeVar("AnyModel", bound=Model)
@@ -31,12 +33,10 @@ def chunks_of(model: Model) -> Sequence[Module]:
 
 
 def parallel_linears(model: Model) -> list[Linear]:
-    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-
     return [
-        Linear(name, module, isinstance(module, ColumnParallelLinear), is_gated)
+        Linear(name, module, bool(host.is_column(module)), is_gated)
         for name, module, is_gated in named_modules(model)
-        if isinstance(module, ColumnParallelLinear | RowParallelLinear)
+        if (host := host_of(module))
     ]
 
 
@@ -80,19 +80,8 @@ def usable_linears(model: Model, caller: str) -> list[Linear]:
 
 
 def group_of(layer: Any) -> ProcessGroup:
-    """The layer's tensor-parallel group. Before Megatron 0.13 a layer does not hold it."""
-    from megatron.core import parallel_state
-
-    if getattr(layer, "tp_group", None) is not None:
-        return layer.tp_group
-    if layer.is_expert:
-        return parallel_state.get_expert_tensor_parallel_group()
-    return parallel_state.get_tensor_model_parallel_group()
-
-
-def splits_sequence(layer: Any) -> bool:
-    """Whether the layer, as it is set right now, gathers or scatters the sequence itself."""
-    return layer.sequence_parallel and not layer.explicit_expert_comm and group_of(layer).size() > 1
+    """The layer's tensor-parallel group."""
+    return describe(layer).group
 
 
 def shard_of(whole: Tensor, dim: int | None, linear: Linear) -> Tensor:

@@ -4,8 +4,10 @@ import torch
 import torch.distributed as dist
 
 from mc2.core import devices, eight_bit
+from mc2.layers.eight_bit_weight import EightBitWeight
 from mc2.layers.model_layers import AnyModel, Linear, group_of, usable_linears
-from mc2.layers.quantized_layer import QuantizedLayer, quantized_class
+from mc2.layers.parts import attach
+from mc2.layers.run import parts_of
 
 
 @torch.no_grad()
@@ -17,7 +19,7 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
     if kind not in eight_bit.KINDS:
         raise ValueError(f"mc2: kind must be one of {', '.join(eight_bit.KINDS)}, not {kind!r}.")
     linears = usable_linears(model, "mc2.quantize")
-    unquantized = [linear for linear in linears if not isinstance(linear.layer, QuantizedLayer)]
+    unquantized = [linear for linear in linears if parts_of(linear.layer).precision is None]
     frozen = [linear for linear in unquantized if not linear.layer.weight.requires_grad]
     if linears and not frozen:
         raise ValueError(
@@ -37,16 +39,16 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
 
 
 def _convert(linear: Linear, dtype: torch.dtype) -> None:
-    layer, wide = linear.layer, linear.layer.weight
-    largest = eight_bit.largest_in_rows(wide)
+    layer, full = linear.layer, linear.layer.weight
+    largest = eight_bit.largest_in_rows(full)
     if not linear.is_column:
         # One scale for the whole of a channel keeps a checkpoint independent of the tensor-parallel size.
         shared = largest.nan_to_num_(torch.inf, torch.inf).to(devices.transfer_device())  # the model may be on the CPU
         dist.all_reduce(shared, dist.ReduceOp.MAX, group_of(layer))
-        largest = shared.to(wide.device)
-    values, scale = eight_bit.quantize_rows(wide, dtype, largest)
+        largest = shared.to(full.device)
+    values, scale = eight_bit.quantize_rows(full, dtype, largest)
     layer.weight = torch.nn.Parameter(values, requires_grad=False)
-    vars(layer.weight).update({name: tag for name, tag in vars(wide).items() if not torch.is_tensor(tag)})
+    vars(layer.weight).update({name: tag for name, tag in vars(full).items() if not torch.is_tensor(tag)})
     layer.register_buffer("weight_scale", scale.flatten())
-    layer.master_weight, layer.mc2_is_column, layer.mc2_is_gated = None, linear.is_column, linear.is_gated
-    layer.__class__ = quantized_class(layer.__class__)
+    layer.master_weight = None
+    attach(linear, precision=EightBitWeight(linear))

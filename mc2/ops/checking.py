@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.backends import reference
-from mc2.backends.pieces import multiply
+from mc2.backends.matmul import Product, multiply
 from mc2.core import collectives
-from mc2.core.call import GATHER, REFERENCE, SCATTER, BackendPlan, SharedCall
+from mc2.core.call import GATHER, BackendPlan, SharedCall
 from mc2.core.config import Settings
+from mc2.core.log import say_once
 
 # Past this many shapes the oldest is forgotten, and would merely be checked again.
 _MOST_SHAPES = 1024
@@ -42,7 +44,8 @@ def confirm_agreement(call: SharedCall, settings: Settings) -> None:
         "call": call.describe(),
         "rows of each rank": list(call.shards),
         "inference": call.is_prefill,
-        "needs a weight gradient": call.keep_gathered or call.has_meanwhile,
+        "needs a weight gradient": call.keep_gathered or call.has_overlapped_work,
+        "the adapter's rank": list(call.rider_widths),
         **_path_settings(settings),
     }
     try:
@@ -61,24 +64,37 @@ def confirm_agreement(call: SharedCall, settings: Settings) -> None:
             )
 
 
-def compare_with_reference(
-    call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, out: Tensor, gathered: Tensor | None
+def compare_product(
+    call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, riders: Sequence[Tensor], product: Product
 ) -> None:
     """Raise on every rank if any rank's result is further from the reference than rounding explains."""
-    if plan == REFERENCE:
-        return
+    faults = [_moved_fault(call, sent, moved) for sent, moved in zip(riders, product.riders, strict=True)]
+    if product.gathered is not None:
+        faults.append(_moved_fault(call, x, product.gathered))
     if call.op == GATHER:
-        x = reference.all_gather(call, x)
-    expected = multiply(x, w)
+        x = reference.move(call, x)
+    expected = multiply(x, w, call.new_rows(len(x)))
     sizes = torch.stack([_row_norms(expected), _row_norms(x) * _row_norms(w).norm()], dim=1)
     if call.op != GATHER:
-        reduce = reference.reduce_scatter if call.op == SCATTER else reference.all_reduce
-        expected, sizes = reduce(call, expected), reduce(call, sizes)
+        expected, sizes = reference.move(call, expected), reference.move(call, sizes)
     if call.quantized:
         sizes[:, 0] += sizes[:, 1] / math.sqrt(max(call.k, 1))  # the reference rounds its dequantized operands
-    fault = _fault(out, expected, sizes, len(call.shards))
-    if gathered is not None and not torch.equal(gathered.view(torch.int8), x.view(torch.int8)):
-        fault = fault or "the gathered input differs"
+    _verdict(call, plan, _fault(product.out, expected, sizes, len(call.shards)) or next(filter(None, faults), None))
+
+
+def compare_moved(call: SharedCall, plan: BackendPlan, x: Tensor, moved: Tensor) -> None:
+    """The same for a transfer with no matmul."""
+    _verdict(call, plan, _moved_fault(call, x, moved))
+
+
+def _moved_fault(call: SharedCall, x: Tensor, moved: Tensor) -> str | None:
+    expected = reference.move(call, x)
+    if call.op == GATHER:
+        return None if torch.equal(moved.view(torch.int8), expected.view(torch.int8)) else "the gathered rows differ"
+    return _fault(moved, expected, reference.move(call, _row_norms(x)[:, None].repeat(1, 2)), len(call.shards))
+
+
+def _verdict(call: SharedCall, plan: BackendPlan, fault: str | None) -> None:
     faults = collectives.share(fault, call.group, call.device)
     if any(faults):
         where = "; ".join(f"on rank {rank} {fault}" for rank, fault in enumerate(faults) if fault)
@@ -86,6 +102,7 @@ def compare_with_reference(
             f"mc2 check: backend {plan} differs from the reference for {call.describe()}: {where}. "
             f"Choose another backend, such as --mc2-backend {'pipelined' if plan.backend == 'ascend' else 'reference'}."
         )
+    say_once("--mc2-check passed its first call. It goes on for each new shape, and stops the job if one fails.")
 
 
 def _fault(out: Tensor, expected: Tensor, sizes: Tensor, world: int) -> str | None:

@@ -1,91 +1,93 @@
-"""Chooses a path for each call and runs it.
+"""The one door to the backends. For every transfer: agree, choose, record, run and compare.
 
-Every rank must take the same path, or the job hangs. So the choice is made before the transfer, from the ``SharedCall``
-and the settings alone: never from strides, a local clock or a caught exception.
+Every rank must take the same path, or the job hangs. So the choice is made before the transfer, from the
+``SharedCall`` and the settings alone: never from strides, a local clock or a caught exception.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-import torch
 from torch import Tensor
 
-from mc2.backends import BACKENDS, ascend, ascend_limits, pipelined, reference
-from mc2.core import eight_bit, ranges
-from mc2.core.call import ASCEND, GATHER, REFERENCE, SCATTER, BackendPlan, Meanwhile, SharedCall
+from mc2.backends import ascend_limits, matmul, pipelined, reference, schedules
+from mc2.backends.exchange import Wait
+from mc2.backends.matmul import Product
+from mc2.core import ranges
+from mc2.core.call import ASCEND, MATMUL, REFERENCE, BackendPlan, OverlappedWork, ParallelContext, SharedCall
 from mc2.core.config import Settings
-from mc2.core.eight_bit import Quantized
+from mc2.core.eight_bit import Operand
 from mc2.ops import checking, reporting, tuning
 
 
 def choose(call: SharedCall, settings: Settings) -> tuple[BackendPlan, str]:
     """The fixed rule: the first backend that takes the call, and the reason."""
-    if settings.backend == "reference":
+    backend = settings.backend
+    if backend == "reference":
         return REFERENCE, "chosen in the settings"
-    if settings.backend == "ascend" or (settings.backend == "auto" and call.device.type == "npu"):
-        reason = ascend_limits.refusal(call) or ascend_limits.vote(call)
-        if reason is None:
-            return ASCEND, "within the operators' limits"
-    elif settings.backend == "auto":
-        reason = f"the tensors are on {call.device.type}, not on an NPU"
-    else:
+    if backend == "pipelined":
         reason = "chosen in the settings"
-    if refusal := pipelined.refusal(call):
+    elif backend == "auto" and call.device.type != "npu":
+        reason = f"the tensors are on {call.device.type}, not on an NPU"
+    elif call.step != MATMUL:
+        reason = "the fused operators take only a plain matmul"
+    elif obstacle := ascend_limits.refusal(call) or ascend_limits.vote(call):
+        reason = obstacle
+    else:
+        return ASCEND, "within the operators' limits"
+    if refusal := schedules.refusal(call):
         return REFERENCE, refusal
-    return pipelined.plan_for(call, settings), reason
+    return schedules.plan_for(call, settings), reason
 
 
-def run(
-    call: SharedCall, settings: Settings, x: Tensor, w: Tensor | Quantized, meanwhile: Meanwhile = None
-) -> tuple[Tensor, Tensor | None]:
-    """The call's result, and the gathered input if it asks for that."""
-    checked = settings.check and checking.is_due(call, settings)
+def multiply(
+    call: SharedCall, parallel: ParallelContext, x: Operand, w: Operand, riders: Sequence[Tensor], work: OverlappedWork
+) -> Product:
+    """A transfer whose step is a matmul. Tuning runs it again, so a call with other work is never tuned."""
+    plan, checked = _prepare(call, parallel, lambda plan: matmul.run(call, plan, x, w, riders, None))
+    with ranges.whole_call(call, plan):
+        product = matmul.run(call, plan, x, w, riders, work)
+    if checked:
+        checking.compare_product(call, plan, x.to(call.dtype), w.to(call.dtype), riders, product)
+    return product
+
+
+@contextmanager
+def moving(call: SharedCall, parallel: ParallelContext, x: Tensor) -> Iterator[Wait]:
+    """Start a transfer with no step. The block must call the function that waits for it, once."""
+    plan, checked = _prepare(call, parallel)
+    if plan == REFERENCE:
+        with ranges.whole_call(call, plan):
+            moved = reference.move(call, x)
+        yield lambda: moved
+        return
+
+    def wait() -> Tensor:
+        nonlocal moved
+        with ranges.whole_call(call, plan):  # so a profile gives it the time for which it is exposed
+            moved = arrived()
+        return moved
+
+    with schedules.exchange(call, plan) as exchange:
+        arrived = pipelined.start(call, exchange, x)
+        yield wait
+    if checked:
+        checking.compare_moved(call, plan, x, moved)
+
+
+def _prepare(
+    call: SharedCall, parallel: ParallelContext, rehearse: Callable[[BackendPlan], object] | None = None
+) -> tuple[BackendPlan, bool]:
+    """The call's plan, and whether its result is to be compared with the reference."""
+    settings = parallel.settings
+    checked = settings.check > 0 and checking.is_due(call, settings)
     if checked:
         checking.confirm_agreement(call, settings)
     plan, reason = choose(call, settings)
-    if settings.tune is not None and tuning.applies(call, settings, plan):
-        plan, reason = tuning.tuned_plan(call, settings.tune, plan, lambda plan: _execute(call, plan, x, w, None))
-    reporting.record(call, plan, reason)
-    if ranges.observer is None:
-        result = _execute(call, plan, x, w, meanwhile)
-    else:
-        with ranges.observer(call, plan):
-            result = _execute(call, plan, x, w, meanwhile)
-    if checked:
-        checking.compare_with_reference(call, plan, *_as_floats(call, x, w), *result)
-    return result
-
-
-def start_all_gather(call: SharedCall, settings: Settings, x: Tensor) -> Callable[[], Tensor]:
-    """Begin a gather that has no matmul of its own, and return the function that waits for it."""
-    if settings.backend == "reference" or pipelined.refusal(call):
-        gathered = reference.all_gather(call, x)
-        return lambda: gathered
-    return pipelined.start_all_gather(call, pipelined.plan_for(call, settings), x).wait
-
-
-def _execute(
-    call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor | Quantized, meanwhile: Meanwhile
-) -> tuple[Tensor, Tensor | None]:
-    if isinstance(w, Quantized):
-        if plan == ASCEND:
-            return ascend.multiply_int8(call, eight_bit.quantize_rows(x, torch.int8), w), None
-        # The portable path moves eight bits where it gathers, and multiplies the dequantized values.
-        if call.op == GATHER:
-            x, w = eight_bit.pack(eight_bit.quantize_rows(x, w.values.dtype)), w.to(call.dtype)
-        else:
-            x, w = _as_floats(call, x, w)
-    backend = BACKENDS[plan.backend]
-    if call.op == GATHER:
-        return backend.all_gather_matmul(call, plan, x, w)
-    if call.op == SCATTER:
-        return backend.matmul_reduce_scatter(call, plan, x, w, meanwhile), None
-    return backend.matmul_all_reduce(call, plan, x, w), None
-
-
-def _as_floats(call: SharedCall, x: Tensor, w: Tensor | Quantized) -> tuple[Tensor, Tensor]:
-    """The values that the call multiplies. A scatter's input is rounded only to match the vendor's int8 operator."""
-    if not isinstance(w, Quantized):
-        return x, w
-    if call.op == GATHER or call.quantized == torch.int8:
-        x = eight_bit.quantize_rows(x, w.values.dtype).to(x.dtype)
-    return x, w.to(x.dtype)
+    tuned = False
+    if settings.tune is not None and rehearse is not None and (tuned := tuning.applies(call, settings, plan)):
+        plan, reason = tuning.tuned_plan(call, settings.tune, plan, rehearse), "the fastest when tuned"
+    exposed = "" if plan.backend == "ascend" else schedules.why_exposed(call, plan, settings)
+    if exposed and tuned:
+        exposed = "tuning found it fastest in one piece"
+    reporting.record(call, plan, reason, exposed, parallel.layer)
+    return plan, checked and plan != REFERENCE

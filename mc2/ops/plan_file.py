@@ -54,7 +54,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 def _plan(entry: dict[str, Any]) -> BackendPlan:
     plan = BackendPlan(entry["backend"], entry["schedule"], entry["chunks"])
-    is_pipelined = plan.backend == "pipelined" and plan.schedule in ("direct", "collective", "serial")
+    is_pipelined = plan.backend == "pipelined" and plan.schedule in ("direct", "collective", "chunked", "serial")
     if plan in (ASCEND, REFERENCE):
         return plan
     if (

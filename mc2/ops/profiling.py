@@ -30,7 +30,7 @@ class _Timings:
 
     @contextmanager
     def observe(self, call: SharedCall, plan: BackendPlan) -> Iterator[None]:
-        key = (call.describe() + (", with weight gradient" if call.has_meanwhile else ""), str(plan))
+        key = (call.describe() + (", backward" if call.is_backward else ""), str(plan))
         self._bytes[key] += call.row_bytes * _rows_sent(call)
         with torch.profiler.record_function(f"mc2.{key[0]} [{plan}]"), _stopwatch(call.device, self._readings[key]):
             yield

@@ -1,19 +1,21 @@
-"""Which path each kind of call took, how often, and why."""
+"""Which path each kind of call took, whether its transfer was overlapped, and why."""
 
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from tabulate import tabulate
 
-from mc2.core.call import BackendPlan, SharedCall, dtype_name
+from mc2.core.call import ALL_REDUCE, BackendPlan, SharedCall, dtype_name
 
 STOCK = BackendPlan("megatron")
 
 # The row count is left out of the key, so that ever-changing sequence lengths add no entries.
-_tallies: dict[tuple[Any, ...], list[int]] = {}
+_tallies: dict[tuple[Any, ...], "_Tally"] = {}
+_was_reset = False
 
 
-class Entry(NamedTuple):
+class _Fields(NamedTuple):
     operation: str
     rows: tuple[int, int]  # the fewest and the most, over the whole group
     k: int
@@ -26,61 +28,125 @@ class Entry(NamedTuple):
     reason: str
 
 
+class Entry(_Fields):
+    """A tuple of the fields above, which programs may unpack. What follows are attributes only."""
+
+    direction: str  # forward or backward
+    layer: str  # such as linear_qkv, or "" if it is not known
+    bytes: int  # of the matrices that were moved, over the whole group
+    exposed_because: str  # "" if the transfer was overlapped
+
+    @property
+    def overlapped(self) -> bool:
+        return self.bytes > 0 and not self.exposed_because
+
+
 class Report(tuple[Entry, ...]):
-    """This rank's entries, in order of first use. It prints as a table."""
+    """This rank's entries, in order of first use. It prints as one sentence and a table."""
 
     @property
     def fused_calls(self) -> int:
-        return sum(entry.calls for entry in self if entry.backend in ("ascend", "pipelined"))
+        """The matmuls that went with their transfer to the ascend or the pipelined backend."""
+        bare = ("all_gather", "reduce_scatter", "all_reduce")
+        return sum(e.calls for e in self if e.backend in ("ascend", "pipelined") and e.operation not in bare)
 
-    def __repr__(self) -> str:
+    @property
+    def summary(self) -> str:
         if not self:
             return "No call has reached mc2."
+        # A call that moves nothing explains the rest only if no call moves anything.
+        transfers = [entry for entry in self if entry.bytes]
+        reasons: Counter[str] = Counter()
+        for entry in transfers or self:
+            if entry.exposed_because:
+                reasons[entry.exposed_because] += entry.bytes or entry.calls
+        reason = reasons.most_common(1)[0][0] if reasons else ""
+        if not transfers:
+            return f"None of the {sum(entry.calls for entry in self)} calls had a transfer to overlap: {reason}."
+        hidden = [entry for entry in transfers if entry.overlapped]
+        counts = [sum(entry.calls for entry in entries) for entries in (hidden, transfers)]
+        percent = 100 * sum(entry.bytes for entry in hidden) // sum(entry.bytes for entry in transfers)
+        rest = f"; the main reason for the rest is that {reason}" if reason else ""
+        return f"{counts[0]} of {counts[1]} transfers were overlapped, with {percent}% of the bytes{rest}."
+
+    def __repr__(self) -> str:
         table = [
             (
+                entry.direction,
+                entry.layer,
                 entry.operation,
                 "..".join(map(str, sorted(set(entry.rows)))) + f" x {entry.k} x {entry.n}",
                 entry.dtype,
                 entry.group_size,
-                entry.path,
                 entry.calls,
-                entry.reason,
+                "yes" if entry.overlapped else "no" if entry.bytes else "",
+                entry.path,
+                "; ".join(dict.fromkeys(filter(None, (entry.exposed_because, entry.reason)))),
             )
             for entry in self
         ]
-        return tabulate(table, ("operation", "rows x k x n", "dtype", "ranks", "path", "calls", "why"))
+        headers = ("pass", "layer", "operation", "rows x k x n", "dtype", "ranks", "calls", "overlapped", "path", "why")
+        return f"{self.summary}\n{tabulate(table, headers)}" if table else self.summary
 
 
 def report(*, reset: bool = False) -> Report:
     """Which path each kind of call took on this rank, how often, and why. ``reset`` starts a new count."""
-    entries = Report(
-        Entry(operation, (fewest, most), k, n, dtype_name(*dtypes), world, plan.backend, str(plan), calls, reason)
-        for (operation, k, n, dtypes, world, plan, reason), (calls, fewest, most) in _tallies.items()
-    )
+    global _was_reset
+    entries = Report(tally.entry(*key[:4]) for key, tally in _tallies.items())
     if reset:
+        _was_reset = _was_reset or bool(entries)
         _tallies.clear()
     return entries
 
 
-def record(call: SharedCall, plan: BackendPlan, reason: str) -> None:
-    _count((call.op, call.k, call.n, (call.dtype, call.quantized), len(call.shards), plan, reason), call.rows)
+def has_seen_a_call() -> bool:
+    return _was_reset or bool(_tallies)
 
 
-def record_unfused(
-    x: torch.Tensor, weight: torch.Tensor, group_size: int, reason: str, plan: BackendPlan = STOCK
-) -> None:
-    """Count a layer's call that overlaps nothing."""
-    (n, k), quantized = weight.shape, weight.dtype if weight.itemsize == 1 else None
-    _count(("linear", k, n, (x.dtype, quantized), group_size, plan, reason), x.shape[:-1].numel())
-
-
-def _count(key: tuple[Any, ...], rows: int) -> None:
-    tally = _tallies.get(key)
+def record(call: SharedCall, plan: BackendPlan, reason: str, exposed_because: str, layer: str) -> None:
+    world = len(call.shards)
+    key = (
+        plan,
+        reason,
+        exposed_because,
+        layer,
+        call.op,
+        call.step,
+        call.k,
+        call.n,
+        call.dtype,
+        call.quantized,
+        world,
+        call.is_backward,
+    )
+    tally, rows = _tallies.get(key), call.rows
     if tally is None:
-        _tallies[key] = [1, rows, rows]
-        return
-    tally[0] += 1
-    if rows < tally[1]:
-        tally[1] = rows
-    elif rows > tally[2]:
-        tally[2] = rows
+        # Without the group, which the report must not keep alive.
+        tally = _tallies[key] = _Tally(call._replace(group=None), rows, rows)  # type: ignore[arg-type]
+    tally.calls += 1
+    tally.rows += rows
+    if rows < tally.fewest:
+        tally.fewest = rows
+    elif rows > tally.most:
+        tally.most = rows
+
+
+@dataclass
+class _Tally:
+    first: SharedCall
+    fewest: int
+    most: int
+    calls: int = 0
+    rows: int = 0
+
+    def entry(self, plan: BackendPlan, reason: str, exposed_because: str, layer: str) -> Entry:
+        call, world = self.first, len(self.first.shards)
+        name = "linear" if plan == STOCK or not call.op else call.name
+        dtype = dtype_name(call.dtype, call.quantized)
+        entry = Entry(
+            name, (self.fewest, self.most), call.k, call.n, dtype, world, plan.backend, str(plan), self.calls, reason
+        )
+        entry.direction = "backward" if call.is_backward else "forward"
+        entry.layer, entry.exposed_because = layer, exposed_because
+        entry.bytes = self.rows * call.row_bytes * (2 if call.op == ALL_REDUCE else 1) if call.op and world > 1 else 0
+        return entry

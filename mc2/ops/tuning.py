@@ -11,9 +11,9 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from mc2.backends import pipelined
+from mc2.backends import schedules
 from mc2.core import collectives, devices, files
-from mc2.core.call import ASCEND, REFERENCE, BackendPlan, SharedCall, dtype_name
+from mc2.core.call import ALL_REDUCE, ASCEND, REFERENCE, BackendPlan, SharedCall, dtype_name
 from mc2.core.config import Settings
 from mc2.core.log import logger
 from mc2.ops import plan_file
@@ -27,14 +27,14 @@ _agreed: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[Any, ...], BackendPl
 
 
 def applies(call: SharedCall, settings: Settings, by_rule: BackendPlan) -> bool:
-    """Explicit settings win over tuning. A plan would not carry over to another skew, or to other work meanwhile."""
+    """Explicit settings win over tuning. A plan would not carry over to another skew, or to other overlapped work."""
     left_to_mc2 = settings.backend == settings.schedule == "auto" and settings.chunks is None
-    return left_to_mc2 and by_rule != REFERENCE and not call.has_meanwhile and not call.is_uneven
+    return left_to_mc2 and by_rule != REFERENCE and not call.has_overlapped_work and not call.is_uneven
 
 
 def tuned_plan(
     call: SharedCall, file: str | os.PathLike[str], by_rule: BackendPlan, execute: Callable[[BackendPlan], object]
-) -> tuple[BackendPlan, str]:
+) -> BackendPlan:
     rows = 1 << (call.rows - 1).bit_length()
     agreed = _agreed.setdefault(call.group, {})
     # The operators may take one row count of a bucket and refuse another.
@@ -42,7 +42,7 @@ def tuned_plan(
     if key not in agreed:
         shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {dtype_name(call.dtype, call.quantized)}"
         agreed[key] = _agree(call, files.user_path(file), shape, by_rule, execute)
-    return agreed[key], "the fastest when tuned"
+    return agreed[key]
 
 
 def _agree(
@@ -77,13 +77,14 @@ def _agree(
 def _can_run(plan: BackendPlan, call: SharedCall, by_rule: BackendPlan) -> bool:
     if plan == ASCEND:
         return by_rule == ASCEND
-    return plan.schedule not in ("direct", "serial") or pipelined.can_send_directly(call)
+    return plan.schedule != "direct" or schedules.can_send_directly(call)
 
 
 def _candidates(call: SharedCall, by_rule: BackendPlan) -> list[BackendPlan]:
     plans = [by_rule, REFERENCE, BackendPlan("pipelined", "serial")]
-    plans += [BackendPlan("pipelined", "direct", chunks) for chunks in _CHUNKS]
-    plans += [BackendPlan("pipelined", "collective", chunks) for chunks in _CHUNKS[1:]]
+    # An all-reduce's chunked schedule is its collective one.
+    names = ("collective", "direct") if call.op == ALL_REDUCE else ("collective", "direct", "chunked")
+    plans += [BackendPlan("pipelined", name, chunks) for name in names for chunks in _CHUNKS]
     return [plan for plan in dict.fromkeys(plans) if _can_run(plan, call, by_rule)]
 
 

@@ -9,14 +9,13 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import mc2
+from mc2.autograd.linear import Recipe, linear
+from mc2.autograd.passes import COLUMN, ROW, LinearOptions
+from mc2.ops.operands import parallel_context
 from tests.support.pool import device, on_ranks
-from tests.support.unsharded import PATHS, Case, Trace, assert_same, paths, saved_tensors
+from tests.support.unsharded import FUNCTIONS, PATHS, Case, Trace, assert_same, paths, saved_tensors
 
 both = pytest.mark.parametrize("kind", ["column", "row"])
-FUNCTIONS = {
-    "column": (mc2.ColumnSeqParallelLinear, mc2.ColumnSeqParallelLinearWithFrozenWeight),
-    "row": (mc2.RowSeqParallelLinear, mc2.RowSeqParallelLinearWithFrozenWeight),
-}
 
 
 @on_ranks(2, 4, 8)
@@ -34,10 +33,13 @@ def test_output_and_gradients_match_the_unsharded_layer(kind, frozen, path):
 
 @on_ranks(2)
 @both
-def test_a_frozen_function_ignores_a_weight_that_wants_a_gradient(kind):
-    case = Case(kind)
+@pytest.mark.parametrize("subclassed", [False, True])
+def test_a_frozen_function_ignores_a_weight_that_wants_a_gradient(kind, subclassed):
+    case, function = Case(kind), FUNCTIONS[kind][True]
     with saved_tensors() as saved:
-        out = FUNCTIONS[kind][True].apply(case.x, case.weight, case.bias, case.group)
+        out = (type("Mine", (function,), {}) if subclassed else function).apply(
+            case.x, case.weight, case.bias, case.group
+        )
     assert [tensor.data_ptr() for tensor in saved] == [case.weight.data_ptr()]
     case.trains = "xb"
     case.check(out)
@@ -201,3 +203,15 @@ def test_a_subgroup_is_used(kind):
     for settings in PATHS.values():
         with mc2.turbo_config.override(**settings):
             Case(kind, group=group, seed=dist.get_rank() % 2).check()
+
+
+@on_ranks(2)
+@both
+def test_a_recipe_of_one_ingredient_is_saved_in_place_of_the_input(kind):
+    case = Case(kind, trains="wb")
+    negated = -case.x
+    options = LinearOptions(COLUMN if kind == "column" else ROW, parallel_context(case.group))
+    with saved_tensors() as saved:
+        (out,) = linear(case.x, case.weight, case.bias, options, recipe=Recipe(torch.neg, (negated,)))
+    assert [tensor.data_ptr() for tensor in saved] == [case.weight.data_ptr(), negated.data_ptr()]
+    case.check(out)

@@ -26,7 +26,7 @@ def test_the_flag_fuses_a_script_that_has_never_heard_of_it(tmp_path):
     fused = run([*torchrun, "-m", "mc2", "run", SCRIPT, *flags, "--steps", "5"])
     assert losses(fused) == pytest.approx(losses(stock), rel=1e-5)
     assert "mc2:" not in stock.stderr
-    assert fused.stderr.count("mc2: the paths taken") == 1
+    assert fused.stderr.count("mc2: on rank 0") == 1
     assert " x3)" in fused.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["rank0.json", "rank1.json"]
     assert re.search(r"all_gather_matmul 256x128x192 .*\)\s+4\s", fused.stdout)  # two layers, two steps
@@ -57,7 +57,7 @@ def test_a_script_sees_its_own_arguments_folder_and_exit_status(tmp_path):
     assert (result.returncode, result.stdout) == (7, f"__main__ {words} False\n")
 
 
-def test_layers_that_bypass_megatrons_are_named_and_the_report_comes_at_exit(tmp_path):
+def test_layers_that_bypass_megatrons_are_named(tmp_path):
     (tmp_path / "job.py").write_text(
         "import torch, megatron.core\n"
         "class TERowParallelLinear(torch.nn.Module): config = None\n"
@@ -65,7 +65,8 @@ def test_layers_that_bypass_megatrons_are_named_and_the_report_comes_at_exit(tmp
     )
     result = succeeded(run([*MC2, "run", "-m", "job", "--use-mc2"], path=[tmp_path]))
     assert "TERowParallelLinear (linear_fc2) is not one of Megatron's own" in result.stderr
-    assert re.search("no layer was fused.*--transformer-impl local", result.stderr)
+    assert "--transformer-impl local" in result.stderr
+    assert "no layer was fused" not in result.stderr  # the script ran no model
 
 
 @pytest.mark.parametrize(

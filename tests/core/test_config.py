@@ -108,14 +108,14 @@ def test_initializing_from_arguments(flags, job, enabled, warning):
     stock = RowParallelLinear.forward
     mc2.turbo_config.chunks = 7
     words = [*flags, "--mc2-backend", "pipelined", "--no-mc2-all-gather-recomputation"]
-    with mock.patch.object(logger, "warning") as warn:
+    with mock.patch.object(logger, "handle") as warn:
         mc2.initialize_cfg_from_args(
             mc2.add_arguments(argparse.ArgumentParser()).parse_args(words, argparse.Namespace(**job))
         )
     settings = mc2.turbo_config
     assert (settings.backend, settings.all_gather_recomputation, settings.chunks) == ("pipelined", False, 7)
     assert (RowParallelLinear.forward is not stock) == enabled
-    assert warning in str(warn.call_args) if warning else not warn.called
+    assert warning in warn.call_args.args[0].getMessage() if warning else not warn.called
 
 
 def test_the_docs_table_follows_the_settings():

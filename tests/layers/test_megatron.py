@@ -27,10 +27,9 @@ def test_a_patched_layer_matches_the_unsharded_one(kind, trains):
     layer = layer_of(case)
     mc2.enable()
     out, bias = layer(case.x)
-    suffix = "" if "w" in trains else "WithFrozenWeight"
-    assert type(out.grad_fn).__name__ == f"{kind.capitalize()}SeqParallelLinear{suffix}Backward"
     assert bias is None
     case.check(out)
+    assert mc2.report().fused_calls == 2
 
 
 @on_ranks(2)
@@ -73,9 +72,13 @@ def test_enable_and_disable_are_idempotent_and_restore_everything():
     ],
 )
 def test_megatrons_layer_options_act_as_in_stock(kind, options, arguments):
+    from megatron.core import __version__
+
     case = Case(kind, group=models.start())
     tied = {"weight": case.weight} if "weight" in arguments else {}
-    assert_as_stock(layer_of(case, **options), case.x, fused=True, **arguments | tied)
+    # Megatron 0.12 gathers no output under sequence parallelism.
+    refused = arguments.get("runtime_gather_output", options.get("gather_output")) and __version__.startswith("0.12")
+    assert_as_stock(layer_of(case, **options), case.x, True, AssertionError if refused else None, **arguments | tied)
 
 
 @on_ranks(2)

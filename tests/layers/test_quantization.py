@@ -67,7 +67,7 @@ def test_the_gather_moves_at_most_052_of_bf16s_bytes_and_nothing_wide_is_kept(bi
     with Trace() as narrow, saved_tensors() as saved:
         case.layer(case.x)
     assert 0.5 < narrow.bytes_sent / wide.bytes_sent <= 0.52
-    assert [tensor.nbytes for tensor in saved] == [6 * 128, 6 * 4]
+    assert [tensor.nbytes for tensor in saved] == [6 * 128]
     held = [*case.layer.parameters(), *case.layer.buffers(), *filter(torch.is_tensor, vars(case.layer).values())]
     assert sorted(tensor.nbytes for tensor in held) == [6 * 2, 6 * 4, 6 * 128]
 
@@ -201,9 +201,9 @@ def test_casting_a_quantized_model_leaves_its_values_and_scales(bits):
     models.start()
     model = mc2.quantize(frozen(), bits)
     layer = model.decoder.layers[0].mlp.linear_fc1
-    before = layer.quantized_weight.to(torch.float32)
+    before = layer.mc2_parts.precision.dequantized()
     model.bfloat16()
-    assert torch.equal(layer.quantized_weight.to(torch.float32), before)
+    assert torch.equal(layer.mc2_parts.precision.dequantized(), before)
     assert (layer.weight.itemsize, layer.bias.dtype) == (1, torch.bfloat16)
 
 
@@ -255,7 +255,7 @@ def test_the_state_dict_saves_and_loads_and_a_mismatch_is_an_error(bits, tmp_pat
 def test_a_sharded_checkpoint_moves_across_sizes(tmp_path):
     def dequantized(model):
         linears = [linear for linear in parallel_linears(model) if not linear.is_tied]
-        return {linear.name: linear.layer.quantized_weight.to(torch.float32) for linear in linears}
+        return {linear.name: linear.layer.mc2_parts.precision.dequantized() for linear in linears}
 
     kinds = {"gpt": "int8", "llama": "fp8", "moe": "int8"}
     models.start(tp=2)

@@ -1,6 +1,5 @@
 """Matmul + all-reduce, and the layers of a job without sequence parallelism."""
 
-import contextlib
 import random
 
 import pytest
@@ -12,7 +11,7 @@ from tests.support import models, npu_double
 from tests.support.layers import assert_as_stock, layer_of
 from tests.support.npu_double import A2, A3
 from tests.support.pool import device, on_ranks
-from tests.support.unsharded import PATHS, Case, Trace, assert_same, batched_sends, paths, restride
+from tests.support.unsharded import PATHS, Case, assert_same, paths, restride
 
 WITHOUT_SEQUENCE_PARALLEL = {"sequence_parallel": False}
 
@@ -29,15 +28,13 @@ def test_it_gives_the_unsharded_product(path):
 
 
 @on_ranks(2, 3, 5, cpu_only=True)
-@pytest.mark.parametrize("sending", [contextlib.nullcontext, batched_sends])
-def test_the_direct_schedule_takes_any_rows_and_chunks(sending):
+def test_the_direct_schedule_takes_any_rows_and_chunks():
     draw, world = random.Random(7), dist.get_world_size()
     torch.manual_seed(7)
     for rows in (1, world - 1, world, world + 1, *draw.sample(range(2, 60), 12)):
         mc2.turbo_config.update(schedule="direct", chunks=draw.randint(1, 9))
         x, w = torch.randint(-4, 5, (world, rows, 6)).float(), torch.randint(-4, 5, (world, 6, 5)).float()
-        with sending():
-            out = mc2.matmul_all_reduce(x[dist.get_rank()], w[dist.get_rank()], None)
+        out = mc2.matmul_all_reduce(x[dist.get_rank()], w[dist.get_rank()], None)
         assert torch.equal(out, (x @ w).sum(0))
 
 
@@ -52,16 +49,6 @@ def test_all_ranks_get_the_same_bits(schedule, dtype, chunks):
     first = out.clone()
     dist.broadcast(first, 0)
     assert torch.equal(out, first)
-
-
-@on_ranks(2, cpu_only=True)
-@pytest.mark.parametrize(("schedule", "pieces"), [("direct", 4), ("collective", 2), ("serial", 1)])
-def test_each_transfer_starts_before_the_next_matmul(schedule, pieces):
-    mc2.turbo_config.update(schedule=schedule, chunks=2)
-    case = Case("row")
-    with Trace() as trace:
-        mc2.matmul_all_reduce(case.x, case.weight.t(), None)
-    assert trace.events == ["matmul", "send"] * pieces
 
 
 @on_ranks(2, cpu_only=True)

@@ -1,10 +1,14 @@
 """--mc2-check."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import mc2
+from mc2.core import collectives
+from mc2.core.log import logger
 from tests.support import npu_double
 from tests.support.pool import device, on_ranks
 from tests.support.unsharded import Case, Trace, within_limits
@@ -72,3 +76,26 @@ def test_only_the_first_calls_of_each_shape_cost_anything():
     assert transfers(4) == 1
     mc2.turbo_config.check = 2
     assert [transfers(rows) > 1 for rows in (4, 4, 4, 5, 4)] == [True, True, False, True, False]
+
+
+@on_ranks(2, cpu_only=True)
+def test_a_wrong_gather_in_backward_is_caught():
+    def swapped(out, shard, group, async_op=False, real=collectives.all_gather):
+        return real(out, -shard if async_op else shard, group, async_op)
+
+    mc2.turbo_config.check = 1
+    case = Case("column", k=5)
+    out = case.forward()
+    message = r"differs from the reference for all_gather 24x5 .* the gathered rows differ"
+    with mock.patch.object(collectives, "all_gather", swapped), pytest.raises(RuntimeError, match=message):
+        out.backward(case.grad)
+
+
+@on_ranks(2)
+def test_a_check_that_passes_says_so_once():
+    mc2.turbo_config.check = 2
+    with mock.patch.object(logger, "handle") as handle:
+        for kind in ("column", "row"):
+            Case(kind, k=11).check()
+    said = [call.args[0].getMessage().partition(".")[0] for call in handle.call_args_list]
+    assert said == ["--mc2-check passed its first call"] * (dist.get_rank() == 0)

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-import weakref
+import types
 from unittest import mock
 
 import pytest
@@ -10,18 +10,15 @@ import torch
 import torch.distributed as dist
 
 import mc2
-from mc2.backends import direct
-from mc2.core.call import GATHER, SharedCall
 from tests.support.pool import device, on_ranks
+from tests.support.strict_transport import accelerator_branches
 from tests.support.unsharded import (
     LINEAR,
     OPERATION,
     Case,
     Trace,
     assert_same,
-    batched_sends,
     integers,
-    paths,
     restride,
 )
 
@@ -45,7 +42,7 @@ def test_any_shape_skew_stride_dtype_schedule_and_set_of_gradients(seed):
         )
         mc2.turbo_config.update(
             backend=shared.choice(["auto", "pipelined", "pipelined", "reference"]),
-            schedule=shared.choice(["auto", "direct", "collective", "serial"]),
+            schedule=shared.choice(["auto", "direct", "collective", "chunked", "serial"]),
             chunks=shared.choice([None, 1, 2, 3, 5, 64]),
             all_gather_recomputation=shared.random() < 0.5,
             check=shared.choice([0, 0, 1]),
@@ -55,14 +52,13 @@ def test_any_shape_skew_stride_dtype_schedule_and_set_of_gradients(seed):
             restride(tensor, own.choice(["plain", "transposed", "sliced", "offset"]))
             for tensor in (case.x, case.weight, case.grad)
         )
-        with batched_sends() if shared.random() < 0.3 else contextlib.nullcontext():
-            case.check(LINEAR[case.kind](x, weight, case.bias, group=case.group, sizes=case.sizes))
+        case.check(LINEAR[case.kind](x, weight, case.bias, group=case.group, sizes=case.sizes))
 
 
 @on_ranks(2, 3, cpu_only=True)
 @pytest.mark.parametrize("kind", OPERATION)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
-@pytest.mark.parametrize("schedule", ["direct", "collective", "serial"])
+@pytest.mark.parametrize("schedule", ["direct", "collective", "chunked", "serial"])
 def test_the_operations_have_no_autograd_and_leave_their_inputs_alone(kind, dtype, schedule):
     mc2.turbo_config.update(schedule=schedule, chunks=2)
     case = Case(kind, bias=False, dtype=dtype, trains="xw" if dtype.is_floating_point else "")
@@ -75,26 +71,9 @@ def test_the_operations_have_no_autograd_and_leave_their_inputs_alone(kind, dtyp
     assert not out.requires_grad
 
 
-@on_ranks(2)
-@pytest.mark.parametrize(
-    ("kind", "schedule", "order"),
-    [
-        ("column", "direct", "send send matmul matmul matmul"),
-        ("column", "collective", "send send matmul matmul"),
-        ("row", "direct", "matmul send matmul send matmul"),
-        ("row", "collective", "matmul send matmul send"),
-    ],
-)
-def test_transfers_start_before_the_matmuls_that_hide_them(kind, schedule, order):
-    mc2.turbo_config.update(schedule=schedule, chunks=2)
-    case = Case(kind)
-    with Trace() as trace:
-        case.forward()
-    assert trace.events == order.split()
-
-
 @on_ranks(2, cpu_only=True)
-def test_a_gather_multiplies_its_own_rows_before_the_peer_has_sent_any():
+@pytest.mark.parametrize("schedule", ["collective", "direct"])
+def test_a_gather_multiplies_its_own_rows_before_the_peer_has_sent_any(schedule):
     class TellPeerAfterMatmul(Trace):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = super().__torch_dispatch__(func, types, args, kwargs)
@@ -103,7 +82,7 @@ def test_a_gather_multiplies_its_own_rows_before_the_peer_has_sent_any():
             return result
 
     told, case = [], Case("column")
-    mc2.turbo_config.update(schedule="direct")
+    mc2.turbo_config.update(schedule=schedule)
     if dist.get_rank() == 0:
         with TellPeerAfterMatmul():
             out = case.forward()
@@ -115,12 +94,14 @@ def test_a_gather_multiplies_its_own_rows_before_the_peer_has_sent_any():
 
 
 @on_ranks(4)
-@pytest.mark.parametrize("schedule", ["direct", "serial"])
-def test_a_scatter_sums_in_fp32_and_rounds_once(schedule):
+@pytest.mark.parametrize("schedule", ["collective", "direct", "serial"])
+@pytest.mark.parametrize("branches", ["cpu", "cuda"])
+def test_a_scatter_sums_in_fp32_and_rounds_once(schedule, branches):
     mc2.turbo_config.schedule = schedule
     x = torch.full((4, 1), 256.0 if dist.get_rank() == 0 else 1.0 if dist.get_rank() < 3 else 0.0)
     x = x.to(device(), torch.bfloat16)
-    assert mc2.matmul_reduce_scatter(x, x.new_ones(1, 1), None).item() == 258  # in bf16, 256 + 1 is 256
+    with accelerator_branches(branches) if x.is_cpu else contextlib.nullcontext():
+        assert mc2.matmul_reduce_scatter(x, x.new_ones(1, 1), None).item() == 258  # in bf16, 256 + 1 is 256
 
 
 @on_ranks(4)
@@ -159,26 +140,13 @@ def test_bad_input_fails_on_every_rank_before_anything_is_sent():
 
 
 @on_ranks(2, cpu_only=True)
-def test_the_report_counts_each_kind_of_call():
-    for rows in (2, 5, 3):
-        Case("column", rows=rows).forward()
-    with mc2.turbo_config.override(backend="reference"):
-        Case("row").forward()
-    gather, scatter = mc2.report()
-    assert gather[:9] == ("all_gather_matmul", (12, 30), 8, 6, "float32", 2, "pipelined", "pipelined (serial x1)", 3)
-    assert "not on an NPU" in gather.reason
-    assert (scatter.backend, scatter.calls, scatter.reason) == ("reference", 1, "chosen in the settings")
-    assert "12..30 x 8 x 6" in str(mc2.report(reset=True))
-    assert paths() == set()
+@pytest.mark.parametrize("dtype", [torch.float64, torch.uint8])
+def test_an_npu_refuses_what_hccl_cannot_sum(dtype):
+    class OnNpu(torch.Tensor):
+        device = types.SimpleNamespace(type="npu")
 
-
-@on_ranks(2, cpu_only=True)
-def test_a_batched_send_keeps_its_temporary_alive_until_it_is_awaited():
-    x = integers(4, 8).float()
-    sent = weakref.ref(x)
-    with batched_sends(), mock.patch.object(dist, "batch_isend_irecv", new=lambda batch: []):
-        gather = direct.WholeGather(SharedCall(GATHER, (4, 4), 8, 8, x.dtype, x.device, dist.group.WORLD), x)
-    del x
-    assert sent() is not None
-    del gather
-    assert sent() is None
+    x = torch.ones(2, 2, dtype=dtype).as_subclass(OnNpu)
+    with mock.patch.object(torch, "is_autocast_enabled", return_value=False):
+        for operation in (*OPERATION.values(), mc2.matmul_all_reduce):
+            with pytest.raises(TypeError, match=f"HCCL cannot sum {dtype}. On an NPU, use float32"):
+                operation(x, x, None)

@@ -24,7 +24,7 @@ def test_a_profile_names_calls_and_phases_and_counts_bytes(tmp_path):
             Case("row", rows=250, middle=(), k=8, n=16).check()
     trace = json.loads((tmp_path / "traces" / f"rank{dist.get_rank()}.json").read_text())
     names = {event.get("name") for event in trace["traceEvents"]}
-    assert {"mc2.matmul", "mc2.send", "mc2.wait", "mc2.sum", "mc2.autograd.weight_grad"} <= names
+    assert {"mc2.matmul", "mc2.send", "mc2.wait", "mc2.sum", "mc2.weight_grad"} <= names
     assert "mc2.matmul_reduce_scatter 500x8x16 float32 on 2 ranks [pipelined (direct x2)]" in names
     # Each call sends 250 rows of 16 floats.
     rows = re.findall(r"^(\w+) .*direct x2\) +2 .* 0\.032$", printed.getvalue(), re.MULTILINE)
@@ -48,3 +48,12 @@ def test_an_exporter_that_silently_writes_nothing_does_not_stop_the_job(tmp_path
     with silent, mock.patch.object(logger, "warning") as warn, mc2.profile(tmp_path):
         Case("row").check()
     assert "wrote no trace" in warn.call_args.args[0]
+
+
+@on_ranks(2)
+def test_the_backward_gather_has_its_own_row(tmp_path):
+    with contextlib.redirect_stdout(io.StringIO()) as printed, mc2.profile(tmp_path):
+        Case("column", rows=250, middle=(), k=16).check()
+    assert bool(re.search(r"^all_gather 500x16 .*, backward .* 0\.016$", printed.getvalue(), re.M)) == (
+        dist.get_rank() == 0
+    )

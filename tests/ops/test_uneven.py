@@ -7,7 +7,7 @@ import torch.distributed as dist
 import mc2
 from tests.support import npu_double
 from tests.support.pool import on_ranks
-from tests.support.unsharded import OPERATION, PATHS, Case, Trace, assert_same, batched_sends, paths, within_limits
+from tests.support.unsharded import OPERATION, PATHS, Case, Trace, assert_same, paths, within_limits
 
 both = pytest.mark.parametrize("kind", ["column", "row"])
 SIZES = [5, 0, 1, 9, 0, 2, 3, 3]
@@ -27,7 +27,7 @@ def test_output_and_gradients_match_the_unsharded_layer(kind, path):
 
 @on_ranks(4, cpu_only=True)
 @both
-@pytest.mark.parametrize("schedule", ["auto", "direct", "collective", "serial"])
+@pytest.mark.parametrize("schedule", ["auto", "direct", "collective", "chunked", "serial"])
 def test_pipelined_sends_no_padding(kind, schedule):
     mc2.turbo_config.update(backend="pipelined", schedule=schedule, chunks=2)
     sizes, own = SIZES[:4], SIZES[dist.get_rank()]
@@ -35,8 +35,7 @@ def test_pipelined_sends_no_padding(kind, schedule):
     with Trace() as trace:
         case.forward()
     assert trace.bytes_sent == (3 * own if kind == "column" else sum(sizes) - own) * 8 * 4
-    with batched_sends():
-        case.check()
+    case.check()
 
 
 @on_ranks(2, cpu_only=True)
@@ -56,7 +55,7 @@ def test_ascend_pads_a_slight_skew_and_hands_a_strong_one_over(kind, sizes, back
 @pytest.mark.parametrize(
     ("kind", "sizes", "message"),
     [
-        ("column", [3, 5], "gives rank . a length of ., but dimension 0 of its input is 4"),
+        ("column", [3, 5], "gives rank . a length of ., but dimension 0 of the input is 4"),
         ("row", [3, 4], r"sizes=\[3, 4\] adds up to 7, but dimension 0 of the input is 8"),
         ("column", [4], "each of 2 ranks"),
         ("column", [], "each of 2 ranks"),

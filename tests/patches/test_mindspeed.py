@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import gc
 import sys
 import types
 from unittest import mock
@@ -14,7 +15,7 @@ import mc2
 from tests.support import models
 from tests.support.layers import TRAINABLE, layer_of
 from tests.support.pool import on_ranks
-from tests.support.unsharded import Case, paths
+from tests.support.unsharded import Case
 
 NORM_LINEAR = f"""
 import torch
@@ -58,16 +59,18 @@ def test_a_layer_that_binds_megatrons_function_by_name_is_fused(trains):
     group = models.start()
     with module_of("mindspeed.te.norm_linear", NORM_LINEAR) as module:
         early, original = module.NormLinear(), getattr(module, TRAINABLE)
+        gc.freeze()
         mc2.enable()
         late = module.NormLinear()
         for layer in (early, late):
             case = Case("column", trains=trains, group=group)
             out = layer(case.x, case.weight, case.bias)
-            assert ("Frozen" in out.grad_fn.name()) == ("w" not in trains)
             case.check(out)
-        assert paths() == {"pipelined"}
+        assert mc2.report().fused_calls == 4
         mc2.disable()
-        assert early._linear_forward_impl is late._linear_forward_impl is getattr(module, TRAINABLE) is original
+        assert early._linear_forward_impl is getattr(module, TRAINABLE) is original
+        late(case.x, case.weight, case.bias)
+        assert mc2.report().fused_calls == 4
 
 
 @pytest.mark.megatron

@@ -1,5 +1,8 @@
 """Megatron's linears around a case's weights, and their comparison with stock."""
 
+import contextlib
+
+import pytest
 import torch
 
 import mc2
@@ -25,27 +28,23 @@ def layer_of(case, config=None, **options):
 
 
 def outcome(layer, x, **arguments):
-    """The output and all gradients, or the type of the error."""
+    """The output and all gradients."""
     x = x.detach().requires_grad_()
     leaves = [x, *layer.parameters(), *(value for value in arguments.values() if torch.is_tensor(value))]
-    try:
-        out, bias = layer(x, **arguments)
-    except (AssertionError, TypeError) as error:
-        return type(error)
+    out, bias = layer(x, **arguments)
     grad = integers(*out.shape).to(out)
     return out, bias, torch.autograd.grad(out, [leaf for leaf in leaves if leaf.requires_grad], grad, allow_unused=True)
 
 
-def assert_as_stock(layer, x, fused, **arguments):
-    mc2.disable()
-    with Trace() as stock_trace:
-        stock = outcome(layer, x, **arguments)
-    mc2.enable()
-    with Trace() as trace:
-        found = outcome(layer, x, **arguments)
-    if isinstance(stock, type):
-        assert found is stock
-        return
-    torch.testing.assert_close(found, stock, rtol=0, atol=0)
-    assert paths() == ({"pipelined"} if fused else {"megatron"})
-    assert fused or trace.events == stock_trace.events
+def assert_as_stock(layer, x, fused, raises=None, **arguments):
+    """``raises`` names an error that stock Megatron must raise, and mc2 with it. Any other error fails the test."""
+    results, traces = [], []
+    for switch in (mc2.disable, mc2.enable):
+        switch()
+        with pytest.raises(raises) if raises else contextlib.nullcontext(), Trace() as trace:
+            results.append(outcome(layer, x, **arguments))
+        traces.append(trace.events)
+    if not raises:
+        torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)
+        assert paths() == ({"pipelined"} if fused else {"megatron"})
+        assert fused or traces[0] == traces[1]

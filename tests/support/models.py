@@ -1,6 +1,5 @@
 """Small real Megatron models, and a training loop made of Megatron's own DDP, optimizers and schedules."""
 
-import gc
 import inspect
 import os
 from functools import partial
@@ -10,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.checkpoint import filesystem
 
-from tests.support.pool import device
+from tests.support.pool import destroy_groups, device, lasting_groups
 
 HIDDEN, LENGTH, BATCH, VOCABULARY = 32, 16, 2, 64
 
@@ -50,17 +49,14 @@ def start(tp=None, pp=1, ep=1, etp=None):
     layout = (tp, pp, ep, etp or (1 if ep > 1 else tp))  # gloo cannot gather the uneven tokens of EP and ETP at once
     if layout != _layout:
         parallel_state.destroy_model_parallel()
-        # Megatron only forgets its groups, and each one that lives on has a thread that polls.
-        groups = dist.distributed_c10d._world.pg_map
-        for group in [group for group in groups if group is not dist.group.WORLD]:
-            dist.destroy_process_group(group)
-        gc.collect()
+        destroy_groups()  # Megatron only forgets them
         for name in ("_EMBEDDING_GLOBAL_RANKS", "_POSITION_EMBEDDING_GLOBAL_RANKS"):  # 0.12 leaves these behind
             setattr(parallel_state, name, None)
         parallel_state.initialize_model_parallel(
             tp, pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=layout[3]
         )
         _layout = layout
+        lasting_groups.update(dist.distributed_c10d._world.pg_map)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     return parallel_state.get_tensor_model_parallel_group()
 

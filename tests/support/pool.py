@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import faulthandler
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -12,12 +13,15 @@ import os
 import tempfile
 import time
 import traceback
+import weakref
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 from mc2.core import devices
+from mc2.core.log import say_once
 
 ACCELERATOR, ACCELERATOR_COUNT = devices.accelerators()
 GROUP_TIMEOUT = 90
@@ -29,6 +33,8 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch"] if ACCELERATOR_COUNT else ["tests.support.preload"])
 _pools = {}
 _device = torch.device("cpu")
+lasting_groups = weakref.WeakSet()
+"""Groups that a rank keeps from test to test. It destroys the others, since each gloo group has a thread that polls."""
 
 
 def device():
@@ -78,6 +84,9 @@ class Pool:
 
     def close(self):
         for process in self.processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.kill()  # Megatron's checkpoint writer starts one that would live on
             process.kill()
         for process in self.processes:
             process.join()
@@ -112,6 +121,16 @@ def on_ranks(*worlds, cpu_only=False):
     return decorate
 
 
+def destroy_groups(but=()):
+    groups = [
+        group for group in dist.distributed_c10d._world.pg_map if group is not dist.group.WORLD and group not in but
+    ]
+    while groups:
+        dist.destroy_process_group(groups.pop())
+        if not groups:
+            gc.collect()
+
+
 def close_pools():
     while _pools:
         _pools.popitem()[1].close()
@@ -143,8 +162,10 @@ def _call(module, name, arguments):
 
     faulthandler.dump_traceback_later(TEST_TIMEOUT - 2)  # shows where a rank hangs
     try:
+        destroy_groups(but=lasting_groups)
         function = getattr(importlib.import_module(module), name)
         mc2.report(reset=True)
+        say_once.cache_clear()
         with mc2.turbo_config.override():
             return "ok", getattr(function, "body", function)(**arguments)
     except pytest.skip.Exception as skipped:

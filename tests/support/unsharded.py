@@ -4,7 +4,6 @@ Inputs are small integers, whose products are exact in every dtype at these size
 """
 
 import contextlib
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +14,10 @@ import mc2
 from tests.support.pool import device
 
 LINEAR = {"column": mc2.column_parallel_linear, "row": mc2.row_parallel_linear}
+FUNCTIONS = {
+    "column": (mc2.ColumnSeqParallelLinear, mc2.ColumnSeqParallelLinearWithFrozenWeight),
+    "row": (mc2.RowSeqParallelLinear, mc2.RowSeqParallelLinearWithFrozenWeight),
+}
 
 
 def integers(*shape, seed=0, density=1.0):
@@ -98,6 +101,7 @@ class Trace(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.events, self.flops, self.sent, self.shapes = [], 0, [], set()
+        self.bytes_sent = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.name()
@@ -109,14 +113,12 @@ class Trace(TorchDispatchMode):
             self.events.append("send")
             payload = args[1] if "base" in name else args[0]
             self.sent.append(payload[0] if isinstance(payload, list) else payload)
+            stays = args[4][dist.ProcessGroup.unbox(args[2]).rank()] if "alltoall_base" in name and args[4] else 0
+            self.bytes_sent += self.sent[-1][stays:].nbytes if stays else self.sent[-1].nbytes
         result = func(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor) and not func.is_view:
             self.shapes.add(tuple(result.shape))
         return result
-
-    @property
-    def bytes_sent(self):
-        return sum(tensor.nbytes for tensor in self.sent)
 
 
 @contextlib.contextmanager
@@ -124,11 +126,6 @@ def saved_tensors():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         yield saved
-
-
-def batched_sends():
-    """Make the direct schedule batch its transfers, as it does on NCCL and HCCL."""
-    return mock.patch("mc2.backends.exchange.needs_batches", return_value=True)
 
 
 OPERATION = {"column": mc2.all_gather_matmul, "row": mc2.matmul_reduce_scatter}
@@ -150,6 +147,7 @@ PATHS = {
     "reference": {"backend": "reference"},
     "direct": {"schedule": "direct", "chunks": 3},
     "collective": {"schedule": "collective", "chunks": 3},
+    "chunked": {"schedule": "chunked", "chunks": 3},
 }
 
 

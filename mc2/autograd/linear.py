@@ -1,0 +1,113 @@
+"""The one linear under autograd: what is saved between its two passes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mc2.autograd import passes
+from mc2.autograd.passes import Layout, LinearOptions
+from mc2.backends.matmul import Product
+from mc2.core.call import GATHER, ParallelContext
+from mc2.ops.operands import checked_operands
+from mc2.ops.operations import move
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Recipe(NamedTuple):
+    """How to make a linear's input again. Its ingredients are saved in place of the input."""
+
+    make: Callable[..., Tensor]
+    ingredients: tuple[Tensor | None, ...]
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: LinearOptions,
+    *,
+    riders: Sequence[Tensor] = (),
+    recipe: Recipe | None = None,
+) -> tuple[Tensor, ...]:
+    """The output, and then each rider after the output's transfer. Their gradients ride the backward one."""
+    return ParallelLinear.apply(x, weight, bias, options, recipe, *riders)
+
+
+def carry(rider: Tensor, layout: Layout, parallel: ParallelContext) -> Tensor:
+    """A rider that travels alone."""
+    return _Carry.apply(rider, layout, parallel) if any(layout) else rider
+
+
+def save_and_forward(
+    ctx: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: LinearOptions,
+    frozen: bool = False,
+    recipe: Recipe | None = None,
+    riders: Sequence[Tensor] = (),
+) -> Product:
+    """The forward of a Function whose first arguments are the input, the weight and the bias."""
+    x, w = checked_operands(x, weight.t() if weight.dim() == 2 else weight, bias, options.precision is not None)
+    trains = not frozen and ctx.needs_input_grad[1]
+    ctx.options = options
+    # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
+    ctx.fused_into = weight if options.fusion and trains and weight.is_leaf else None
+    keeps = trains and options.layout.forward == GATHER and not options.parallel.settings.all_gather_recomputation
+    # next_functions is empty under no_grad, where needs_input_grad is still set.
+    result = passes.forward(x, w, bias, options, riders, keeps and bool(ctx.next_functions))
+    if recipe is not None and trains and not keeps:
+        ctx.make_input = recipe.make
+        ctx.save_for_backward(weight, *recipe.ingredients)
+    else:
+        ctx.make_input = None
+        ctx.save_for_backward(weight, x if trains and not keeps else result.gathered)
+    return result
+
+
+class SavedLinear(torch.autograd.Function):
+    """The backward that follows ``save_and_forward``. Any riders are the last arguments, and the last results."""
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, *riders: Tensor) -> Gradients:
+        weight, *saved = ctx.saved_tensors
+        x = saved[0] if ctx.make_input is None else ctx.make_input(*saved).to(grad.dtype)
+        needs_input, _, needs_bias, *others = ctx.needs_input_grad
+        grad_input, grad_weight, moved = passes.backward(
+            grad, x, weight if needs_input else None, ctx.options, riders, ctx.fused_into
+        )
+        grad_bias = grad.sum(tuple(range(grad.dim() - 1))) if needs_bias else None
+        return grad_input, grad_weight, grad_bias, *[None] * (len(others) - len(riders)), *moved
+
+
+class ParallelLinear(SavedLinear):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        options: LinearOptions,
+        recipe: Recipe | None,
+        *riders: Tensor,
+    ) -> tuple[Tensor, ...]:
+        out, _, moved = save_and_forward(ctx, x, weight, bias, options, False, recipe, riders)
+        return out, *moved
+
+
+class _Carry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rider: Tensor, layout: Layout, parallel: ParallelContext) -> Tensor:
+        ctx.layout, ctx.parallel = layout, parallel
+        return move(layout.forward, rider, parallel, backward=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        return move(ctx.layout.backward, grad, ctx.parallel, backward=True), None, None

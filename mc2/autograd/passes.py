@@ -1,0 +1,104 @@
+"""The one linear's forward and backward, as plain functions. ``weight`` has Megatron's layout, ``[out, in]``."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from mc2.autograd.weight_grad import weight_gradient
+from mc2.backends.matmul import Product
+from mc2.core.call import ALL_REDUCE, GATHER, SCATTER, ParallelContext
+from mc2.core.eight_bit import Operand
+from mc2.ops.operations import as_matrix, move, moving, product
+
+
+class Layout(NamedTuple):
+    """The transfers that go with the output's matmul and with the input gradient's."""
+
+    forward: str | None
+    backward: str | None
+
+
+COLUMN = Layout(GATHER, SCATTER)
+ROW = Layout(SCATTER, GATHER)
+COLUMN_WHOLE_SEQUENCE = Layout(None, ALL_REDUCE)
+ROW_WHOLE_SEQUENCE = Layout(ALL_REDUCE, None)
+LOCAL = Layout(None, None)
+
+
+class Precision(Protocol):
+    """Converts the two matrices of a product, once, before the transfer ``op``."""
+
+    def for_output(self, x: Tensor, transposed_weight: Tensor, op: str | None, /) -> tuple[Operand, Operand]: ...
+
+    def for_input_gradient(self, grad: Tensor, weight: Tensor, op: str | None, /) -> tuple[Operand, Operand]: ...
+
+
+class LinearOptions(NamedTuple):
+    layout: Layout
+    parallel: ParallelContext
+    fusion: bool = False  # add the weight's gradient to its main_grad, if it has one
+    precision: Precision | None = None
+
+
+def forward(
+    x: Tensor, w: Tensor, bias: Tensor | None, options: LinearOptions, riders: Sequence[Tensor], keep_gathered: bool
+) -> Product:
+    """``x`` and ``w``, the transposed weight, have been checked."""
+    layout, parallel, _, precision = options
+    cast = None if precision is None else precision.for_output
+    result = product(layout.forward, x, w, parallel, cast=cast, riders=riders, keep_gathered=keep_gathered)
+    if bias is not None:
+        result.out.add_(bias)
+    return result
+
+
+def backward(
+    grad: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    options: LinearOptions,
+    riders: Sequence[Tensor] = (),
+    fused_into: Tensor | None = None,
+) -> tuple[Tensor | None, Tensor | None, Sequence[Tensor]]:
+    """The gradients of the input, the weight and the riders.
+
+    ``x`` is None if the weight needs no gradient, and ``weight`` is None if the input needs none. With
+    ``all_gather_recomputation`` off, a column layer's ``x`` is already gathered.
+    """
+    layout, parallel, _, precision = options
+    grad, op = grad.contiguous(), layout.backward
+    grad_input = grad_weight = gathered = None
+    regathers = x is not None and layout.forward == GATHER and parallel.settings.all_gather_recomputation
+    with (
+        moving(GATHER, x, parallel, backward=True, overlapped=weight is not None)  # type: ignore[arg-type]
+        if regathers
+        else nullcontext(lambda: x)
+    ) as whole_input:
+
+        def for_weight(whole_grad: Tensor = grad) -> None:
+            nonlocal grad_weight
+            if (whole := whole_input()) is not None:
+                grad_weight = weight_gradient(as_matrix(whole), as_matrix(whole_grad), fused_into)
+
+        # A sum travels behind the weight's matmul. A gathered gradient is kept for it.
+        work: Callable[[], None] | None = for_weight if x is not None and op in (SCATTER, ALL_REDUCE) else None
+        if weight is None:
+            riders = [move(op, rider, parallel, backward=True) for rider in riders]
+            gathered = move(op, grad, parallel, backward=True) if x is not None and op == GATHER else None
+        else:
+            grad_input, gathered, riders = product(
+                op,
+                grad,
+                weight.to(grad.dtype) if precision is None else weight,
+                parallel,
+                cast=None if precision is None else precision.for_input_gradient,
+                riders=riders,
+                keep_gathered=x is not None and op == GATHER,
+                work=work,
+                backward=True,
+            )
+        if weight is None or work is None:
+            for_weight(grad if gathered is None else gathered)
+    return grad_input, grad_weight, riders

@@ -1,0 +1,108 @@
+"""The schedules of the pipelined backend, and the fixed rule that chooses one.
+
+collective   all-to-alls that leave out a rank's own rows, which it multiplies while they travel. The default
+direct       the same, by point-to-point sends. It also takes uneven shards
+chunked      all-gathers or reduce-scatters, each of which holds rows of every rank
+serial       one all-to-all beside one whole matmul, for calls too small to cut
+"""
+
+import torch.distributed as dist
+
+from mc2.backends.exchange import ALL_TO_ALL, COLLECTIVES, SENDS, Exchange
+from mc2.backends.pieces import Round, rounds_of
+from mc2.core.call import ALL_REDUCE, GATHER, BackendPlan, SharedCall
+from mc2.core.config import Settings
+
+_MEANS = {"collective": ALL_TO_ALL, "direct": SENDS, "chunked": COLLECTIVES, "serial": ALL_TO_ALL}
+_OWN_ROWS_APART = ("collective", "direct")
+
+# Every piece packs the weight again, which costs about as much as 20 more rows.
+_CPU_PIECE_ROWS = 256
+_CPU_PIECE_BYTES = 512 * 1024
+# An accelerator needs far larger pieces to fill its cores and to outweigh a collective's launch.
+_ACCELERATOR_PIECE_ROWS = 1024
+_MOST_CHUNKS = 4
+
+
+def refusal(call: SharedCall) -> str | None:
+    if len(call.shards) == 1:
+        return "the group has one rank, so nothing is transferred"
+    if 0 in (call.rows, call.k, call.n):
+        return "the input is empty"
+    if call.is_uneven and not can_send_directly(call):
+        return "uneven shards are sent directly, which gloo does only for CPU tensors"
+    return None
+
+
+def can_send_directly(call: SharedCall) -> bool:
+    """gloo sends only CPU tensors."""
+    return call.device.type == "cpu" or dist.get_backend(call.group) != "gloo"
+
+
+def plan_for(call: SharedCall, settings: Settings) -> BackendPlan:
+    """The settings where they are given, and otherwise the device and the shape."""
+    schedule = settings.schedule
+    if not call.step:
+        # A real all-gather needs no copy, and cannot be mistaken for a scatter by a rank that has gone astray.
+        return BackendPlan("pipelined", "chunked" if call.op == GATHER and not call.is_uneven else "serial")
+    left_to_mc2 = settings.backend == schedule == "auto" and settings.chunks is None
+    if schedule == "serial" or (left_to_mc2 and call.device.type == "cpu" and _rows_cut(call) < _CPU_PIECE_ROWS):
+        return BackendPlan("pipelined", "serial")
+    if call.is_uneven:
+        schedule = "direct"
+    elif schedule == "auto" or (schedule == "direct" and not can_send_directly(call)):
+        schedule = "collective"
+    return BackendPlan("pipelined", schedule, settings.chunks or _chunks(call, schedule))
+
+
+def why_exposed(call: SharedCall, plan: BackendPlan, settings: Settings) -> str:
+    """Why nothing runs while the plan's transfer is in flight, or "" if something does."""
+    if plan.backend == "reference":
+        return refusal(call) or "the reference backend overlaps nothing"
+    if call.has_overlapped_work:
+        return ""
+    if not call.step:
+        return "there is no matmul to hide it behind"
+    if plan.chunks > 1 or plan.schedule == "direct" or (plan.schedule == "collective" and call.op != ALL_REDUCE):
+        return ""
+    if settings.schedule == "serial" or settings.chunks == 1:
+        return "the settings ask for one piece"
+    return "there are too few rows to gain from cutting them into pieces"
+
+
+def exchange(call: SharedCall, plan: BackendPlan) -> Exchange:
+    # Uneven shards can leave a rank nothing to send, and HCCL documents no empty all-to-all.
+    return Exchange(call, SENDS if call.is_uneven else _MEANS[plan.schedule])
+
+
+def rounds(call: SharedCall, plan: BackendPlan, shards: tuple[int, ...]) -> list[Round]:
+    return rounds_of(shards, call.group.rank(), weights(call, plan), plan.schedule not in _OWN_ROWS_APART)
+
+
+def weights(call: SharedCall, plan: BackendPlan) -> tuple[float, ...]:
+    """The pieces' relative sizes. Those that cannot overlap, a gather's last and a sum's first, are the smallest."""
+    count, world = min(plan.chunks, max(call.shards)), len(call.shards)
+    if call.op == ALL_REDUCE:
+        return tuple(min(i + 1, count - i) for i in range(count))
+    if call.is_uneven or plan.schedule not in _OWN_ROWS_APART:
+        return (1,) * count  # with few rows of its own, or none, a rank has nothing to hide a large piece behind
+    # With a ratio of (W - 1) / W, no piece waits when link and matmul take equally long.
+    falling = tuple(((world - 1) / world) ** i for i in range(count))
+    return falling if call.op == GATHER else falling[::-1]
+
+
+def _chunks(call: SharedCall, schedule: str) -> int:
+    if call.has_overlapped_work:
+        return 1
+    rows = call.rows if schedule == "chunked" else _rows_cut(call)
+    if call.device.type == "cpu":
+        most = min(rows // _CPU_PIECE_ROWS, rows * call.row_bytes // _CPU_PIECE_BYTES)
+    else:
+        most = rows // _ACCELERATOR_PIECE_ROWS
+    # An all-reduce exposes a piece at both ends, and a short shard hides less, so both need smaller pieces.
+    return max(1, min(most, _MOST_CHUNKS * (2 if call.is_uneven or call.op == ALL_REDUCE else 1)))
+
+
+def _rows_cut(call: SharedCall) -> int:
+    """The most rows that a rank takes in pieces."""
+    return call.rows if call.op == ALL_REDUCE else call.rows - min(call.shards)

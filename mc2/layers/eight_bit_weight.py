@@ -1,0 +1,60 @@
+"""The part that a layer carries once its frozen weight is in eight bits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mc2.core.call import GATHER, SCATTER
+from mc2.core.eight_bit import Operand, Quantized, quantize_rows
+from mc2.layers.model_layers import Linear
+from mc2.layers.parts import Part, PartTensor
+
+
+class EightBitWeight(Part):
+    """Backward passes straight through any rounding of the input, and uses the dequantized weight."""
+
+    def __init__(self, linear: Linear) -> None:
+        self._layer = linear.layer
+        # A sharded load casts silently. With the kind and the format's version in the key, a mismatch is an error.
+        key = f"weight.{'fp8' if linear.layer.weight.is_floating_point() else 'int8'}_v1"
+        self.tensors = [
+            PartTensor("weight", int(not linear.is_column), key, keeps_dtype=True),  # Megatron's MLP halves this itself
+            PartTensor(
+                "weight_scale", 0 if linear.is_column else None, f"{key}_scale", linear.is_gated, keeps_dtype=True
+            ),
+        ]
+
+    def dequantized(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return Quantized(self._layer.weight, self._layer.weight_scale[:, None]).to(dtype)
+
+    def for_output(self, x: Tensor, transposed_weight: Tensor, op: str | None) -> tuple[Operand, Operand]:
+        w = Quantized(transposed_weight, self._layer.weight_scale[None])
+        # A gather moves eight bits. A scatter's input is rounded only to match the vendor's int8 operator.
+        if op == GATHER or (op == SCATTER and w.values.dtype == torch.int8):
+            return quantize_rows(x, w.values.dtype), w
+        return x, w if op == SCATTER else w.to(x.dtype)
+
+    def for_input_gradient(self, grad: Tensor, weight: Tensor, op: str | None) -> tuple[Operand, Operand]:
+        return grad, Quantized(weight, self._layer.weight_scale[:, None]).to(grad.dtype)
+
+    def saving(self, state: dict[str, Any], prefix: str) -> None:
+        # Under strict=False, a plain layer would take the raw values for its weight. A wrong shape always raises.
+        state[prefix + "weight"] = state[prefix + "weight"].unsqueeze(-1)
+
+    def loading(self, state: dict[str, Any], prefix: str) -> None:
+        stored, dtype = state.get(prefix + "weight"), self._layer.weight.dtype
+        if stored is not None and stored.dtype != dtype:
+            # copy_ would cast it, and every value would be lost without a word.
+            raise ValueError(
+                f"mc2: {prefix}weight is {stored.dtype} in the checkpoint and {dtype} in the model. "
+                "Load a full-precision checkpoint before mc2.quantize, and a quantized one after quantizing to the "
+                "same kind."
+            )
+        if (stored is None) == (prefix + "weight_scale" in state):
+            raise ValueError(
+                f"mc2: the state dict has only one of {prefix}weight and {prefix}weight_scale, and neither means "
+                "anything without the other. Save the whole state_dict(): the scales are buffers, not parameters."
+            )
+        if stored is not None:
+            state[prefix + "weight"] = stored.flatten(1)

@@ -1,0 +1,35 @@
+"""A host says where a package's linear layers can be entered. No other file tests a layer's class."""
+
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+from mc2.layers import megatron
+from mc2.layers.run import LayerCall
+
+
+class Host(Protocol):
+    def is_column(self, module: Any, /) -> bool | None:
+        """Whether the module splits its output features or its input features. None if it is not this host's."""
+
+    def describe(self, layer: Any, /) -> LayerCall:
+        """A call of the whole layer, as it is set right now."""
+
+    def enter_all(self, stack: ExitStack, /) -> None:
+        """Lead all of the host's layers to ``run``, until the stack closes."""
+
+    def entered(self, cls: type, /) -> type:
+        """The host's own class that ``cls`` comes from, subclassed so that its layers are always led to ``run``."""
+
+
+HOSTS: tuple[Host, ...] = (megatron,)
+
+
+def host_of(module: Any) -> Host | None:
+    """The first claim wins."""
+    return next((host for host in HOSTS if host.is_column(module) is not None), None)
+
+
+def describe(layer: Any) -> LayerCall:
+    host = host_of(layer)
+    assert host is not None
+    return host.describe(layer)

@@ -1,0 +1,172 @@
+"""What mc2 knows of Megatron's linears, and why a given call is left to Megatron's own code."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mc2.core import patch_state
+
+LAYERS = "megatron.core.tensor_parallel.layers"
+TRAINABLE, FROZEN = "linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight"
+
+ONE_RANK = "the tensor-parallel size is 1; set --tensor-model-parallel-size to 2 or more"
+_NO_TRANSFER_HERE = "the layer's caller makes the transfer, or sequence parallelism is switched off on it"
+_ALREADY_HIDDEN = "without --sequence-parallel, Megatron already hides this all-reduce behind the weight gradient"
+_REPLACED = "another package has replaced the layer's matmul or its forward"
+
+REQUIRED = {"input", "weight", "bias", "gradient_accumulation_fusion", "allreduce_dgrad", "sequence_parallel"}
+_KNOWN_OPTIONS = REQUIRED | {"tp_group", "grad_output_buffer", "wgrad_deferral_limit", "async_grad_allreduce"}
+
+# What RowParallelLinear.forward reads from its layer, its config and its module in the releases that mc2 knows.
+_REQUIRED_OF_ROW = frozenset(("weight", "bias", "skip_bias_add", "sequence_parallel", "explicit_expert_comm"))
+_KNOWN_TO_ROW = _REQUIRED_OF_ROW | {
+    *(TRAINABLE, FROZEN, "_forward_impl", "config", "tp_group", "input_is_parallel", "gradient_accumulation_fusion"),
+    *("_cpu_offloading_context", "cpu_offloading", "cpu_offloading_activations", "HAVE_TE", "gtp_remat_size"),
+    *("scatter_to_tensor_model_parallel_region", "reduce_from_tensor_model_parallel_region"),
+    *("reduce_scatter_to_sequence_parallel_region", "use_ordered_tp_reduce", "torch"),
+}
+
+
+class Entry(functools.partial[Tensor]):
+    """Stands for a layer's matmul. Its arguments are the layer and that matmul."""
+
+
+def require_known_internals(layers: ModuleType) -> None:
+    names = (TRAINABLE, FROZEN, "ColumnParallelLinear", "RowParallelLinear")
+    missing = [name for name in names if not hasattr(layers, name)]
+    if not missing:
+        for name in (TRAINABLE, FROZEN):
+            parameters = inspect.signature(getattr(layers, name)).parameters
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+                missing += [f"{name}({argument})" for argument in sorted(REQUIRED - parameters.keys())]
+        read = _names_read(classes()[1].forward) or _REQUIRED_OF_ROW
+        missing += [f"RowParallelLinear.{name}" for name in sorted(_REQUIRED_OF_ROW - read)]
+    if missing:
+        version = getattr(sys.modules["megatron.core"], "__version__", "of unknown version")
+        raise RuntimeError(
+            f"mc2 does not recognise megatron-core {version}: {layers.__name__} lacks {', '.join(missing)}. "
+            "Use megatron-core 0.12 to 0.21, upgrade mc2, or drop --use-mc2."
+        )
+
+
+def why_local(layer: Any, group: ProcessGroup | None, is_refused_row: bool) -> str:
+    """Why a matmul has no transfer for mc2 to take."""
+    if layer is not None and layer.is_expert:
+        return "an expert's transfers are made by its MoE layer"
+    if group is None or group.size() == 1:
+        tensor_parallel = sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group(
+            check_initialized=False
+        )
+        return (
+            ONE_RANK if tensor_parallel is None or tensor_parallel.size() == 1 else "the layer's own group has one rank"
+        )
+    if is_refused_row:
+        return row_refusal(layer, group, layer.weight, layer.bias) or "the layer's forward is not Megatron's plain one"
+    return _NO_TRANSFER_HERE
+
+
+def column_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, Any]) -> str | None:
+    """``options`` holds the arguments of one of Megatron's two linear functions."""
+    if options["allreduce_dgrad"] and options["weight"].requires_grad:
+        return _ALREADY_HIDDEN
+    if options.get("grad_output_buffer") is not None:
+        return "the weight gradient is deferred (--defer-embedding-wgrad-compute)"
+    for name in options.keys() - _KNOWN_OPTIONS:
+        value, default = options[name], defaults(stock).get(name, inspect.Parameter.empty)
+        is_default = value is default or (isinstance(value, int | float | str) and value == default)
+        if not is_default and not (name == "output_dtype" and value == options["input"].dtype):
+            return _in_use(name)
+    if layer is not None and not _is_megatrons(stock):
+        return _REPLACED
+    return _refusal(options["weight"], options["bias"])
+
+
+def row_refusal(layer: Any, group: ProcessGroup, weight: Tensor, bias: Tensor | None) -> str | None:
+    layers, own, config = sys.modules[LAYERS], vars(layer), layer.config
+    if config.sequence_parallel and not own["sequence_parallel"]:
+        return _NO_TRANSFER_HERE
+    if not own["input_is_parallel"]:
+        return "the layer splits its own input"
+    if own.get("gtp_remat_size", 1) != 1:
+        return _in_use("gtp_remat_size")
+    if getattr(config, "_cpu_offloading_context", None) is not None:
+        return _in_use("cpu_offloading")
+    if "use_ordered_tp_reduce" in vars(layers):
+        dtype = weight.dtype if weight.itemsize > 1 else config.params_dtype
+        if layers.use_ordered_tp_reduce(group, dtype):
+            return "Megatron's ordered reduction is on"
+    names = _names_read(classes()[1].forward)
+    # Megatron 0.12 looks its function up in every forward. Later releases ask the layer.
+    if names is None or not _is_megatrons(None if TRAINABLE in names else layer._forward_impl):
+        return _REPLACED
+    for name in names - _KNOWN_TO_ROW:
+        if any(_is_set(getattr(owner, name, None)) for owner in (layer, config, layers)):
+            return _in_use(name)
+    return _refusal(weight, None if own["skip_bias_add"] else bias)
+
+
+def classes() -> tuple[Any, Any]:
+    """Megatron's column and row layers, even where a package has put subclasses under their names."""
+    layers = sys.modules[LAYERS]
+    return _megatrons_own(layers.ColumnParallelLinear), _megatrons_own(layers.RowParallelLinear)
+
+
+@functools.cache
+def _megatrons_own(cls: type) -> type:
+    return next((base for base in cls.__mro__ if base.__module__ == LAYERS), cls)
+
+
+def defaults(stock: Callable[..., Tensor]) -> dict[str, Any]:
+    """The arguments of the function behind ``stock``, in order."""
+    return _defaults(getattr(sys.modules[LAYERS], TRAINABLE) if type(stock) is MethodType else stock)
+
+
+@functools.lru_cache(maxsize=8)
+def _defaults(function: Callable[..., Tensor]) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+
+
+def _is_megatrons(matmul: Any) -> bool:
+    """Whether calling it would end in one of the two functions that mc2 has wrapped, and do nothing else."""
+    namespace, wrappers = vars(sys.modules[LAYERS]), patch_state.linear_wrappers
+    if isinstance(matmul, Entry):
+        matmul = matmul.args[1]
+    if matmul is None or type(matmul) is MethodType:
+        is_own = matmul is None or getattr(matmul, "__globals__", None) is namespace
+        return is_own and wrappers.items() <= namespace.items()
+    return matmul in wrappers.values()
+
+
+def _in_use(option: str) -> str:
+    return f"{option} is in use, which mc2 leaves to Megatron"
+
+
+def _refusal(weight: Tensor, bias: Tensor | None) -> str | None:
+    if type(weight) not in (torch.nn.Parameter, Tensor) or hasattr(weight, "__fsdp_param__"):
+        return "the weight is managed by Megatron-FSDP or is a tensor subclass"
+    if bias is not None and bias.dtype != weight.dtype and weight.itemsize > 1:
+        return "the bias and the weight differ in dtype"
+    invariant = sys.modules.get("megatron.core.transformer.custom_layers.batch_invariant_kernels")
+    if invariant is not None and invariant.is_batch_invariant_mode_enabled():
+        return "batch-invariant mode is on"
+    return None
+
+
+def _is_set(value: Any) -> bool:
+    return isinstance(value, Tensor) or bool(value)
+
+
+@functools.lru_cache(maxsize=8)
+def _names_read(forward: Any) -> frozenset[str] | None:
+    """None if another package's code stands in place of Megatron's ``forward``, or around it."""
+    while getattr(forward, "__globals__", {}).get("__name__", "").startswith("mc2."):
+        forward = forward.__wrapped__
+    is_megatrons = getattr(forward, "__globals__", None) is vars(sys.modules[LAYERS])
+    return frozenset(forward.__code__.co_names) if is_megatrons else None

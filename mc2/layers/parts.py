@@ -1,0 +1,101 @@
+"""Giving one layer a precision or an adapter. It then passes through ``run`` even while mc2 is disabled."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mc2.layers.hosts import describe, host_of
+from mc2.layers.model_layers import Linear, checkpoint_entry
+from mc2.layers.run import DISABLED, NO_PARTS, parts_of, run
+
+
+class PartTensor(NamedTuple):
+    """A tensor that a part keeps on its layer."""
+
+    name: str
+    dim: int | None  # on which the group splits it
+    key: str  # in a distributed checkpoint
+    is_gated: bool = False  # whether it is stored as a gate half and another half
+    is_stacked: bool = True  # whether all layers share the key, which leaves holes if only some have the part
+    keeps_dtype: bool = False  # through .to() and .bfloat16()
+
+
+class Part:
+    tensors: list[PartTensor]
+
+    def saving(self, state: dict[str, Any], prefix: str) -> None:
+        """Change the layer's entries of a state dict that has just been written."""
+
+    def loading(self, state: dict[str, Any], prefix: str) -> None:
+        """Check or change them before they are read."""
+
+
+def attach(linear: Linear, **slots: Part | None) -> None:
+    """Fill or empty the slots ``precision`` and ``adapter``. A layer left with no part has its own class again."""
+    layer, own = linear.layer, vars(linear.layer)
+    parts = parts_of(layer)._replace(**slots)
+    plain: type = getattr(layer, "mc2_plain_class", type(layer))
+    if parts == NO_PARTS or (host := host_of(layer)) is None:
+        layer.__class__ = plain
+        del own["mc2_parts"]
+    else:
+        layer.__class__ = _with_parts(plain, host.entered(plain))
+        own.update(mc2_parts=parts, mc2_name=linear.name.rpartition(".")[2])
+
+
+@functools.cache
+def _with_parts(plain: type, entered: type) -> type:
+    # The entry goes behind any subclass, whose own forward therefore still runs.
+    bases = (entered,) if issubclass(entered, plain) else (plain, entered)
+    return type(plain.__name__, (_WithParts, *bases), {"mc2_plain_class": plain})
+
+
+class _WithParts(torch.nn.Module):
+    weight: Tensor
+
+    def forward(self, input_: Tensor, *args: Any, **kwargs: Any) -> Any:
+        adapter = parts_of(self).adapter
+        if adapter is None:
+            return super().forward(input_, *args, **kwargs)
+        adapter.has_run = False
+        out, bias = super().forward(input_, *args, **kwargs)
+        if not adapter.has_run:  # a subclass has multiplied by itself, or in slices
+            out = run(describe(self)._replace(refusal=DISABLED), input_, self.weight, None, lambda: out)
+        return out, bias
+
+    def _parts(self) -> Iterator[Part]:
+        return filter(None, parts_of(self))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        uncast = [getattr(self, tensor.name) for part in self._parts() for tensor in part.tensors if tensor.keeps_dtype]
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            is_kept = changed.dtype != tensor.dtype and any(tensor is other for other in uncast)
+            return tensor.to(changed.device) if is_kept else changed
+
+        return super()._apply(keeping_dtype, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for part in self._parts():
+            part.saving(destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for part in self._parts():
+            part.loading(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+        entries = super().sharded_state_dict(prefix, sharded_offsets, metadata)  # type: ignore[misc]
+        weight_entry, place = entries[prefix + "weight"], "".join(f".{index}" for _, index, _ in sharded_offsets)
+        for part in self._parts():
+            for name, dim, key, is_gated, is_stacked, _ in part.tensors:
+                key, offsets = (prefix + key, sharded_offsets) if is_stacked else (prefix + key + place, ())
+                entries[prefix + name] = checkpoint_entry(
+                    self, getattr(self, name), key, dim, is_gated, offsets, weight_entry
+                )
+        return entries

@@ -1,0 +1,98 @@
+"""Where every host's layer arrives: apply its parts, and then call the one linear or the package's own code."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mc2.autograd.linear import Recipe, carry, linear
+from mc2.autograd.passes import LOCAL, Layout, LinearOptions, Precision
+from mc2.core.call import REFERENCE, ParallelContext
+from mc2.core.config import current_settings
+from mc2.ops.operations import record_unfused
+from mc2.ops.reporting import STOCK
+
+DISABLED = "mc2 is disabled"
+
+
+class LayerCall(NamedTuple):
+    """What a host says of one call, read from the layer as it is set right now."""
+
+    module: Any  # None for a caller that no host knows
+    layout: Layout  # of the code that mc2 would replace, which is LOCAL if the transfer comes later
+    group: ProcessGroup
+    fusion: bool = False
+    refusal: str | None = None  # why the call stays with the package's own code
+    exposed: str | None = None  # the transfer that then overlaps nothing
+    inference: bool = False
+
+
+class LowRankUpdate(Protocol):
+    def down(self, call: LayerCall, x: Tensor, weight: Tensor, recipe: Recipe | None, /) -> Tensor | None:
+        """A rider for the base's transfer, or None if the call is not one to adapt."""
+
+    def up(self, call: LayerCall, out: Tensor, rider: Tensor, /) -> Tensor: ...
+
+
+class Parts(NamedTuple):
+    precision: Precision | None = None
+    adapter: LowRankUpdate | None = None
+
+
+NO_PARTS = Parts()
+
+# A package's forward takes no further argument, so these two pass through it from a caller up the stack.
+_recipe: ContextVar[tuple[Tensor, int, Recipe] | None] = ContextVar("mc2 recipe", default=None)
+_left_to_stock: ContextVar[LayerCall | None] = ContextVar("mc2 stock call", default=None)
+
+
+def parts_of(module: Any) -> Any:
+    return NO_PARTS if module is None else vars(module).get("mc2_parts", NO_PARTS)
+
+
+def run(call: LayerCall, x: Tensor, weight: Tensor, bias: Tensor | None, stock: Callable[[], Tensor] | None) -> Tensor:
+    """The order is fixed: the adapter's first factor, the base, and the adapter's second factor.
+
+    ``stock`` is the package's own code, or None if that cannot take the call, as with a weight in another precision.
+    """
+    module, layout, group, fusion, refusal, exposed, inference = call
+    precision, adapter = parts_of(module)
+    name = "" if module is None else vars(module).get("mc2_name", "")
+    parallel = ParallelContext(group, current_settings(), None, name, inference)
+    made = _recipe.get()
+    recipe = made[2] if made is not None and made[0] is x and made[1] == x._version else None
+    rider = None if adapter is None else adapter.down(call, x, weight, recipe)
+    if refusal is None or stock is None:
+        if layout is LOCAL:
+            record_unfused(exposed, x, weight, parallel, refusal or "", REFERENCE)
+        options = LinearOptions(layout, parallel, fusion, precision)
+        out, *moved = linear(x, weight, bias, options, riders=() if rider is None else (rider,), recipe=recipe)
+    else:
+        if refusal is not DISABLED and _left_to_stock.get() is None:
+            record_unfused(exposed, x, weight, parallel, refusal, STOCK)
+        token = _left_to_stock.set(call)
+        try:
+            out = stock()
+        finally:
+            _left_to_stock.reset(token)
+        moved = [] if rider is None else [carry(rider, layout, parallel)]
+    return adapter.up(call, out, *moved) if moved else out
+
+
+def is_running(module: Any) -> bool:
+    """Whether this is the layer's own code, called by ``run``, which must not be entered a second time."""
+    call = _left_to_stock.get()
+    return call is not None and call.module is module
+
+
+@contextmanager
+def remade_by(recipe: Recipe, x: Tensor) -> Iterator[None]:
+    """A layer that gets this very ``x`` in the block, unchanged, saves the recipe in its place."""
+    token = _recipe.set((x, x._version, recipe))
+    try:
+        yield
+    finally:
+        _recipe.reset(token)

@@ -1,0 +1,156 @@
+"""What a subclass or another package adds to a layer still happens, with mc2 enabled and with parts attached."""
+
+import copy
+import functools
+import gc
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mc2
+from mc2.layers.model_layers import parallel_linears
+from tests.support import models
+from tests.support.adapters import RANK, fill
+from tests.support.layers import layer_of
+from tests.support.pool import on_ranks
+from tests.support.unsharded import Case, assert_same, integers, paths
+
+pytestmark = pytest.mark.megatron
+both = pytest.mark.parametrize("kind", ["column", "row"])
+
+
+def with_class(layer, style):
+    """The layer, as an instance of a subclass that doubles its input."""
+    from megatron.core import tensor_parallel
+    from megatron.core.tensor_parallel import layers
+
+    base = type(layer)
+
+    class BySuper(base):
+        def forward(self, input_):
+            return super().forward(2 * input_)
+
+    class ByName(base):
+        def forward(self, input_):
+            return base.forward(self, 2 * input_)
+
+    class ByItself(base):
+        def forward(self, input_):
+            if base is layers.RowParallelLinear:
+                return 2 * tensor_parallel.reduce_scatter_to_sequence_parallel_region(input_ @ self.weight.t()), None
+            return 2 * tensor_parallel.gather_from_sequence_parallel_region(input_) @ self.weight.t(), None
+
+    layer.__class__ = {"super": BySuper, "name": ByName, "itself": ByItself}[style]
+    return layer
+
+
+def adapt(layer, case):
+    """The update's share of the whole output."""
+    (linear,) = parallel_linears(mc2.lora.inject(layer, rank=RANK, targets="*"))
+    a, b = integers(RANK, layer.input_size, seed=7), integers(layer.output_size, RANK, seed=8)
+    fill(linear, {"lora_A": a, "lora_B": b})
+    return case._shard(F.linear(case._x, b @ a), "out")
+
+
+@on_ranks(2)
+@both
+@pytest.mark.parametrize("style", ["super", "name", "itself"])
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_subclass_with_its_own_forward_is_adapted_once_even_through_forward(kind, style, enabled):
+    case = Case(kind, bias=False, trains="", group=models.start())
+    layer = with_class(layer_of(case), style)
+    subclass, update = type(layer), adapt(layer, case)
+    mc2.enable() if enabled else None
+    expected = 2 * case.expected + update * (1 if style == "itself" else 2)
+    assert_same(layer(case.x)[0], expected)
+    assert_same(layer.forward(case.x)[0], expected)
+    assert type(mc2.lora.merge(layer)) is subclass
+
+
+@on_ranks(2)
+@both
+@pytest.mark.parametrize("style", ["super", "name"])
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_quantized_subclass_keeps_its_forward(kind, style, enabled):
+    case = Case(kind, bias=False, trains="", group=models.start())
+    layer = mc2.quantize(with_class(layer_of(case), style))
+    mc2.enable() if enabled else None
+    torch.testing.assert_close(layer(case.x)[0].cpu().double(), 2 * case.expected, rtol=0, atol=1e-5)
+
+
+@on_ranks(2)
+def test_a_subclass_that_multiplies_in_slices_is_adapted_once():
+    case = Case("column", bias=False, trains="", group=models.start())
+    layer = layer_of(case)
+
+    class Sliced(type(layer)):
+        def forward(self, input_):
+            from megatron.core.tensor_parallel import layers
+
+            self._forward_impl = layers.linear_with_frozen_weight
+            options = {"bias": None, "gradient_accumulation_fusion": False, "allreduce_dgrad": False}
+            slices = [
+                self._forward_impl(input=input_, weight=w, sequence_parallel=True, **options)
+                for w in self.weight.chunk(2)
+            ]
+            return torch.cat(slices, -1), None
+
+    layer.__class__ = Sliced
+    update = adapt(layer, case)
+    mc2.enable()
+    assert_same(layer(case.x)[0], case.expected + update)
+    assert mc2.report().fused_calls == 2
+
+
+@on_ranks(2)
+def test_a_wrapper_that_was_put_around_the_row_forward_earlier_still_runs():
+    from megatron.core.tensor_parallel import RowParallelLinear
+
+    case, stock = Case("row", bias=False, group=models.start()), RowParallelLinear.forward
+    doubled = functools.wraps(stock)(lambda layer, input_: stock(layer, 2 * input_))
+    with mock.patch.object(RowParallelLinear, "forward", doubled):
+        mc2.enable()
+        out, _ = layer_of(case)(case.x)
+        mc2.disable()
+    assert_same(out, 2 * case.expected)
+    assert "another package has replaced" in mc2.report().summary
+
+
+@on_ranks(2)
+@both
+def test_a_wrapper_around_one_layers_matmul_runs_and_the_adapter_is_applied_once(kind):
+    from megatron.core.tensor_parallel import RowParallelLinear
+
+    if not hasattr(RowParallelLinear, "_forward_impl"):
+        pytest.skip("this Megatron assigns the matmul anew in every forward")
+    case = Case(kind, bias=False, trains="", group=models.start())
+    update = adapt(layer := layer_of(case), case)
+    mc2.enable()
+    inner = layer._forward_impl
+    layer._forward_impl = lambda **arguments: 2 * inner(**arguments)
+    assert_same(layer(case.x)[0], 2 * case.expected + update)
+
+
+@on_ranks(2)
+@both
+def test_a_copy_of_an_adapted_layer_has_its_own_factors(kind):
+    case = Case(kind, bias=False, trains="", group=models.start())
+    update = adapt(layer := layer_of(case), case)
+    twin = copy.deepcopy(layer, {id(case.group): case.group})
+    torch.nn.init.zeros_(layer.lora_B)
+    assert_same(twin(case.x)[0], case.expected + update)
+    assert_same(mc2.lora.merge(twin)(case.x)[0], case.expected + update)
+    assert_same(layer(case.x)[0], case.expected)
+
+
+@on_ranks(2)
+@both
+def test_layers_built_before_the_collector_was_frozen_are_fused(kind):
+    case = Case(kind, group=models.start())
+    layer = layer_of(case)
+    gc.freeze()
+    mc2.enable()
+    case.check(layer(case.x)[0])
+    assert paths() == {"pipelined"}

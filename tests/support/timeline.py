@@ -1,0 +1,63 @@
+"""The order in which a rank starts transfers, multiplies and waits."""
+
+import contextlib
+from unittest import mock
+
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_TRANSFERS = (
+    *("all_to_all_single", "batch_isend_irecv", "all_reduce"),
+    *("all_gather_single", "all_gather_into_tensor", "reduce_scatter_single", "reduce_scatter_tensor"),
+)
+
+
+class _Matmuls(TorchDispatchMode):
+    def __init__(self, events):
+        super().__init__()
+        self._events = events
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.name().startswith(("aten::mm", "aten::addmm")):
+            self._events.append("mm")
+        return func(*args, **(kwargs or {}))
+
+
+class _Awaited:
+    def __init__(self, work, event, events):
+        self._work, self._event, self._events = work, event, events
+
+    def wait(self):
+        if self._event not in self._events:  # a batch has several handles
+            self._events.append(self._event)
+        return self._work.wait()
+
+
+@contextlib.contextmanager
+def timeline():
+    """Yield a list of events: "mm", and "send3" and "wait3" for the fourth transfer."""
+    events = []
+
+    def traced(transfer):
+        def call(*args, **kwargs):
+            index = sum(event.startswith("send") for event in events)
+            events.append(f"send{index}")
+            works = transfer(*args, **kwargs)
+            if works is None:
+                events.append(f"wait{index}")
+                return None
+            if isinstance(works, list):
+                return [_Awaited(work, f"wait{index}", events) for work in works]
+            return _Awaited(works, f"wait{index}", events)
+
+        return call
+
+    replacements = {name: traced(getattr(dist, name)) for name in _TRANSFERS if hasattr(dist, name)}
+    with mock.patch.multiple(dist, **replacements), _Matmuls(events):
+        yield events
+
+
+def exposed(events):
+    """The transfers with no matmul between their send and their wait."""
+    count = sum(event.startswith("send") for event in events)
+    return [i for i in range(count) if "mm" not in events[events.index(f"send{i}") : events.index(f"wait{i}")]]
