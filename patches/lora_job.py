@@ -58,7 +58,8 @@ def apply_if_asked() -> None:
         _wrap_once_imported(module, f"{name}.__init__", adapt)
     _wrap_once_imported("megatron.core.optimizer.optimizer", "MegatronOptimizer.__init__", check_targets)
     _wrap_once_imported("megatron.core.dist_checkpointing", "load", _load_base_or_resume)
-    _wrap_once_imported("megatron.training.training", "train", _train)
+    for module in ("megatron.training.training", "mindspeed_llm.training.training"):
+        _wrap_once_imported(module, "train", _train)
     _wrap_once_imported("megatron.training.training", "save_checkpoint", _save_adapter_too)
 
 
@@ -110,7 +111,7 @@ def _load_base_or_resume(load: Callable[..., Any], _: Any, args: Any, kwargs: An
 
 
 def _train(train: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    """Refuse now what would fail at the first save, and save the adapter even if Megatron saves nothing."""
+    """Refuse now what would fail at the first save, and save the final adapter even if no checkpoint follows."""
     from megatron.training import get_args
 
     if not (options := _options()):
@@ -124,7 +125,7 @@ def _train(train: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
         if path is not None and global_rank() == 0:
             adapter_file.check_target(adapter_file.locate(path))
     result = train(*args, **kwargs)
-    if path is not None and not job.save:
+    if path is not None:
         lora.save(model, path)
     return result
 

@@ -160,7 +160,7 @@ def test_a_sharded_checkpoint_moves_between_tensor_parallel_sizes(family, target
 
 
 JOB = """
-import sys, torch, mc2
+import sys, types, pytest, torch, wrapt, mc2
 from tests.support import models
 torch.distributed.init_process_group("gloo")
 models.start()
@@ -180,6 +180,29 @@ models.save_checkpoint(model, tuned)
 resumed = models.build()
 models.load_checkpoint(resumed, tuned)
 assert torch.equal(losses(resumed), losses(model))
+with mc2.turbo_config.override(lora_targets="linear_fc1"), pytest.raises(RuntimeError, match="adapt different layers"):
+    models.load_checkpoint(models.build(), tuned)
+
+# What the hooks use of Megatron-LM's training loop, which is not part of megatron.core.
+job, loop = types.SimpleNamespace(save=None, no_save_optim=False), types.ModuleType("megatron.training.training")
+loop.train, loop.save_checkpoint, loop.get_args = lambda step, model: models.Trainer(model[0]).run(), print, lambda: job
+sys.modules["megatron.training"] = loop
+wrapt.notify_module_loaded(loop)
+with mc2.turbo_config.override(lora_save=__file__), pytest.raises(ValueError, match="is not an adapter"):
+    loop.train(None, [resumed])
+assert torch.equal(losses(resumed), losses(model))
+with mc2.turbo_config.override(lora_save=tuned + "/adapter"):
+    loop.train(None, [resumed])
+assert torch.equal(losses(mc2.lora.load(original, tuned + "/adapter")), losses(resumed))
+
+models.start(tp=1, pp=2)
+with mc2.turbo_config.override(lora_targets="layers.1.mlp.*"):
+    models.Trainer(stage := models.build())
+    job.save = tuned
+    with pytest.raises(ValueError, match="on every pipeline stage, or add --no-save-optim"):
+        loop.train(None, [stage])
+with mc2.turbo_config.override(lora_targets="linear_fc1,linear_fc3"), pytest.raises(ValueError, match="'linear_fc3'"):
+    models.Trainer(models.build())
 print("resumed")
 """
 

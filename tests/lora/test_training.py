@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import mc2
-from mc2.layers.model_layers import shard_of
+from mc2.layers.model_layers import parallel_linears, shard_of
 from mc2.lora.adapter import split_dims
 from mc2.lora.injection import adapters_of
 from tests.support import models, npu_double
@@ -222,6 +222,11 @@ def test_bad_arguments_change_nothing():
     assert_same_parameters(model, snapshot(models.build()))
     with pytest.raises(ValueError, match="this Linear is not a Megatron model"):
         mc2.lora.inject(torch.nn.Linear(2, 2))
+    foreign = models.build()
+    for linear in parallel_linears(foreign):
+        foreign.set_submodule(linear.name, torch.nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="linear_fc1 is another kind, such as TransformerEngine's"):
+        mc2.lora.inject(foreign)
     with pytest.raises(ValueError, match="meta device"):
         mc2.lora.inject(models.build().to("meta"))
     with pytest.raises(ValueError, match="already has adapters"):
