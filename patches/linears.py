@@ -37,9 +37,9 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
     wrappers = {name: _wrap(original) for name, original in originals.items()}
     patch_state.linear_wrappers.update(wrappers)
     stack.callback(patch_state.linear_wrappers.clear)
-    stack.callback(_rebind, wrappers, originals)
+    stack.callback(rebind, wrappers, originals)
     swaps = {originals[name]: wrappers[name] for name in originals}
-    for namespace in _rebind(originals, wrappers):
+    for namespace in rebind(originals, wrappers):
         for cls in [found for found in namespace.values() if _is_layer_class_of(namespace, found)]:
             for name in _BOUND_AS:
                 if not hasattr(cls, name):
@@ -55,7 +55,7 @@ def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _rebind(old: dict[str, Any], new: dict[str, Any]) -> list[dict[str, Any]]:
+def rebind(old: dict[str, Any], new: dict[str, Any]) -> list[dict[str, Any]]:
     """Swap the functions in every module that has imported them by name, and return those modules' namespaces."""
     changed = []
     for module in list(sys.modules.values()):
@@ -73,7 +73,7 @@ def _is_layer_class_of(namespace: dict[str, Any], found: Any) -> bool:
 
 
 def _swapped_when_read(name: str, swaps: dict[Any, Any]) -> property:
-    """Covers the layers that were built before ``enable()``."""
+    """Covers layers that no host knows, and that were built before ``enable()``."""
 
     @torch.compiler.disable
     def read(layer: Any) -> Any:

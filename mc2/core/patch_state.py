@@ -3,8 +3,12 @@
 It is kept out of ``patches/``, of which ``import patches`` in a checkout would load a second copy.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
+
+import wrapt
 
 undo: ExitStack | None = None
 """Restores Megatron when closed. None while mc2 is disabled."""
@@ -32,6 +36,13 @@ def replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
+
+
+def when_imported(stack: ExitStack, name: str, patch: Callable[[ExitStack, ModuleType], None]) -> None:
+    """Patch a module now, or as soon as it is imported, until ``stack`` closes."""
+    waiting = [stack.enter_context(ExitStack())]
+    stack.callback(waiting.clear)  # a hook cannot be taken back
+    wrapt.register_post_import_hook(lambda module: patch(waiting[0], module) if waiting else None, name)
 
 
 def first_time(name: str) -> bool:

@@ -31,13 +31,15 @@ def is_column(module: Any) -> bool | None:
 
 def describe(layer: Any) -> LayerCall:
     own = vars(layer)
-    group = own.get("tp_group") or _megatrons_group(own["is_expert"])
-    if own["explicit_expert_comm"] or group is None or group.size() == 1:
+    group = own.get("tp_group") or global_group(own["is_expert"])
+    if own.get("explicit_expert_comm") or group is None or group.size() == 1:
         layout = LOCAL
     elif "input_is_parallel" in own:
         layout = ROW if own["sequence_parallel"] else ROW_WHOLE_SEQUENCE
+    elif own["sequence_parallel"]:
+        layout = COLUMN
     else:
-        layout = COLUMN if own["sequence_parallel"] else LOCAL if own["disable_grad_reduce"] else COLUMN_WHOLE_SEQUENCE
+        layout = LOCAL if own.get("disable_grad_reduce") else COLUMN_WHOLE_SEQUENCE
     # A recomputed forward also runs under no_grad, but in training mode.
     inference = layout is ROW_WHOLE_SEQUENCE and not (layer.training or torch.is_grad_enabled())
     return LayerCall(layer, layout, group, own["gradient_accumulation_fusion"], inference=inference)
@@ -67,7 +69,7 @@ def _matmul(layer: Any, stock: Callable[..., Tensor], args: tuple[Any, ...], kwa
         return stock(*args, **kwargs)
     x, weight, bias = options["input"], options["weight"], options["bias"]
     own = {} if layer is None else vars(layer)
-    group = options.get("tp_group") or own.get("tp_group") or _megatrons_group(own.get("is_expert", False))
+    group = options.get("tp_group") or own.get("tp_group") or global_group(own.get("is_expert", False))
     refusal: str | None
     if options["sequence_parallel"] == options["allreduce_dgrad"] or group is None or group.size() == 1:
         layout, whole = LOCAL, None if layer is None else describe(layer)
@@ -133,7 +135,7 @@ def _attributes(cls: type) -> Mapping[str, Any]:
     return ChainMap(*map(vars, cls.__mro__))  # type: ignore[arg-type]
 
 
-def _megatrons_group(is_expert: bool) -> Any:
+def global_group(is_expert: bool) -> Any:
     """Before Megatron 0.13 a layer does not hold its group."""
     state = sys.modules["megatron.core.parallel_state"]
     get = state.get_expert_tensor_parallel_group if is_expert else state.get_tensor_model_parallel_group

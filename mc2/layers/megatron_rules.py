@@ -18,8 +18,8 @@ TRAINABLE, FROZEN = "linear_with_grad_accumulation_and_async_allreduce", "linear
 
 ONE_RANK = "the tensor-parallel size is 1; set --tensor-model-parallel-size to 2 or more"
 _NO_TRANSFER_HERE = "the layer's caller makes the transfer, or sequence parallelism is switched off on it"
-_ALREADY_HIDDEN = "without --sequence-parallel, Megatron already hides this all-reduce behind the weight gradient"
-_REPLACED = "another package has replaced the layer's matmul or its forward"
+ALREADY_HIDDEN = "without --sequence-parallel, Megatron already hides this all-reduce behind the weight gradient"
+REPLACED = "another package has replaced the layer's matmul or its forward"
 
 REQUIRED = {"input", "weight", "bias", "gradient_accumulation_fusion", "allreduce_dgrad", "sequence_parallel"}
 _KNOWN_OPTIONS = REQUIRED | {"tp_group", "grad_output_buffer", "wgrad_deferral_limit", "async_grad_allreduce"}
@@ -75,7 +75,7 @@ def why_local(layer: Any, group: ProcessGroup | None, is_refused_row: bool) -> s
 def column_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, Any]) -> str | None:
     """``options`` holds the arguments of one of Megatron's two linear functions."""
     if options["allreduce_dgrad"] and options["weight"].requires_grad:
-        return _ALREADY_HIDDEN
+        return ALREADY_HIDDEN
     if options.get("grad_output_buffer") is not None:
         return "the weight gradient is deferred (--defer-embedding-wgrad-compute)"
     for name in options.keys() - _KNOWN_OPTIONS:
@@ -84,8 +84,8 @@ def column_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, 
         if not is_default and not (name == "output_dtype" and value == options["input"].dtype):
             return _in_use(name)
     if layer is not None and not _is_megatrons(stock):
-        return _REPLACED
-    return _refusal(options["weight"], options["bias"])
+        return REPLACED
+    return operand_refusal(options["weight"], options["bias"])
 
 
 def row_refusal(layer: Any, group: ProcessGroup, weight: Tensor, bias: Tensor | None) -> str | None:
@@ -105,11 +105,11 @@ def row_refusal(layer: Any, group: ProcessGroup, weight: Tensor, bias: Tensor | 
     names = _names_read(classes()[1].forward)
     # Megatron 0.12 looks its function up in every forward. Later releases ask the layer.
     if names is None or not _is_megatrons(None if TRAINABLE in names else layer._forward_impl):
-        return _REPLACED
+        return REPLACED
     for name in names - _KNOWN_TO_ROW:
         if any(_is_set(getattr(owner, name, None)) for owner in (layer, config, layers)):
             return _in_use(name)
-    return _refusal(weight, None if own["skip_bias_add"] else bias)
+    return operand_refusal(weight, None if own["skip_bias_add"] else bias)
 
 
 def classes() -> tuple[Any, Any]:
@@ -148,7 +148,7 @@ def _in_use(option: str) -> str:
     return f"{option} is in use, which mc2 leaves to Megatron"
 
 
-def _refusal(weight: Tensor, bias: Tensor | None) -> str | None:
+def operand_refusal(weight: Tensor, bias: Tensor | None) -> str | None:
     if type(weight) not in (torch.nn.Parameter, Tensor) or hasattr(weight, "__fsdp_param__"):
         return "the weight is managed by Megatron-FSDP or is a tensor subclass"
     if bias is not None and bias.dtype != weight.dtype and weight.itemsize > 1:
@@ -159,6 +159,13 @@ def _refusal(weight: Tensor, bias: Tensor | None) -> str | None:
     return None
 
 
+def beneath_ours(function: Any) -> Any:
+    """The function without the wrappers that mc2 has put around it."""
+    while getattr(function, "__globals__", {}).get("__name__", "").startswith("mc2."):
+        function = function.__wrapped__
+    return function
+
+
 def _is_set(value: Any) -> bool:
     return isinstance(value, Tensor) or bool(value)
 
@@ -166,7 +173,6 @@ def _is_set(value: Any) -> bool:
 @functools.lru_cache(maxsize=8)
 def _names_read(forward: Any) -> frozenset[str] | None:
     """None if another package's code stands in place of Megatron's ``forward``, or around it."""
-    while getattr(forward, "__globals__", {}).get("__name__", "").startswith("mc2."):
-        forward = forward.__wrapped__
+    forward = beneath_ours(forward)
     is_megatrons = getattr(forward, "__globals__", None) is vars(sys.modules[LAYERS])
     return frozenset(forward.__code__.co_names) if is_megatrons else None

@@ -1,5 +1,6 @@
 """Finding a Megatron model's column and row linears, and what holds for each whatever the parallel layout."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -63,12 +64,18 @@ def _walk(module: Any, path: tuple[str, ...], first_expert: int, is_gated: bool)
 def usable_linears(model: Model, caller: str) -> list[Linear]:
     """The untied linears, or an error that says why ``caller`` cannot work. A stage with no layers has none."""
     modules, linears = named_modules(model), [linear for linear in parallel_linears(model) if not linear.is_tied]
-    if not any(base.__module__.startswith("megatron.") for _, module, _ in modules for base in type(module).__mro__):
+    bases = (base for _, module, _ in modules for base in type(module).__mro__)
+    if not linears and not any(base.__module__.startswith("megatron.") for base in bases):
         raise ValueError(
             f"mc2: {caller} works on Megatron's column and row linears, and this {type(chunks_of(model)[0]).__name__} "
             "is not a Megatron model. Convert it first, as examples/gpt2.py does for a Hugging Face model."
         )
     names = {name for name, _, _ in modules if name.endswith(("linear_qkv", "linear_fc1"))}
+    if names and not linears and sys.modules.keys() & {"mindspeed", "megatron_adaptor"}:
+        raise ValueError(
+            f"mc2: {caller} does not know the class of {min(names)}. It knows the linears of MindSpeed 26.1 and "
+            "core_r0.16.0: use one of those releases, or upgrade mc2."
+        )
     if names and not linears:
         raise ValueError(
             f"mc2: {caller} works on Megatron's own column and row linears, and {min(names)} is another kind, such as "

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from mc2.core import devices, eight_bit
+from mc2.layers import mindspeed_lora
 from mc2.layers.eight_bit_weight import EightBitWeight
 from mc2.layers.model_layers import AnyModel, Linear, group_of, usable_linears
 from mc2.layers.parts import attach
@@ -33,6 +34,7 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
             torch.ones(1, device=device).to(eight_bit.KINDS[kind]).float().cpu()
     except RuntimeError as error:
         raise ValueError(f"mc2: this device cannot convert to {kind} ({error}). Use int8.") from error
+    mindspeed_lora.enter_for_good()
     for linear in frozen:
         _convert(linear, eight_bit.KINDS[kind])
     return model

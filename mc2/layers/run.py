@@ -53,13 +53,25 @@ def parts_of(module: Any) -> Any:
     return NO_PARTS if module is None else vars(module).get("mc2_parts", NO_PARTS)
 
 
-def run(call: LayerCall, x: Tensor, weight: Tensor, bias: Tensor | None, stock: Callable[[], Tensor] | None) -> Tensor:
+def run(
+    call: LayerCall,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stock: Callable[[], Tensor] | None,
+    update: LowRankUpdate | None = None,
+) -> Tensor:
     """The order is fixed: the adapter's first factor, the base, and the adapter's second factor.
 
     ``stock`` is the package's own code, or None if that cannot take the call, as with a weight in another precision.
+    ``update`` is another package's adapter, for a layer that has none of mc2's.
     """
     module, layout, group, fusion, refusal, exposed, inference = call
     precision, adapter = parts_of(module)
+    if update is not None:
+        if adapter is not None:
+            raise ValueError("mc2: a layer has both mc2's LoRA and another package's. Use one of them.")
+        adapter = update
     name = "" if module is None else vars(module).get("mc2_name", "")
     parallel = ParallelContext(group, current_settings(), None, name, inference)
     made = _recipe.get()

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 import torch
 
 from mc2.core.log import global_rank, logger
+from mc2.layers import mindspeed
 from mc2.layers.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears, usable_linears
 from mc2.lora import copies, recompute
 from mc2.lora.adapter import Adapter, adapter_of, whole_shapes
@@ -93,6 +94,8 @@ def attach(model: Model, linears: list[Linear], options: Options, seed: int = 0)
         undo.pop_all()
     for parameter in base:
         parameter.requires_grad_(False)
+    for linear in parallel_linears(model):
+        mindspeed.note_frozen(linear.layer)
     for chunk in chunks_of(model):
         recompute.add_hooks(chunk)
 

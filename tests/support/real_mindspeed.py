@@ -1,0 +1,82 @@
+"""Launching the real MindSpeed and MindSpeed-LLM on the torch_npu double, from checkouts that the environment names."""
+
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+from tests.support import npu_double
+from tests.support.commands import MC2, run_as_ranks, succeeded
+
+MODEL = """
+--tensor-model-parallel-size 2 --sequence-parallel --bf16 --num-layers 2 --hidden-size 512 --num-attention-heads 8
+--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --use-flash-attn
+--no-masked-softmax-fusion --attention-dropout 0 --hidden-dropout 0 --seq-length 64 --max-position-embeddings 64
+--micro-batch-size 2 --global-batch-size 2 --train-iters 5 --lr 1e-3 --log-interval 1 --eval-iters 0
+--eval-interval 1000 --num-workers 0 --ckpt-format torch
+"""
+MOCK_DATA = "--mock-data --tokenizer-type NullTokenizer --vocab-size 1023"
+LLM = "--use-mcore-models --use-fused-rmsnorm --use-fused-swiglu"
+LLM_LORA = """
+--transformer-impl local --no-gradient-accumulation-fusion --lora-fusion --lora-r 8 --lora-alpha 16
+--lora-target-modules linear_qkv linear_proj linear_fc1 linear_fc2
+"""
+# What MindSpeed tells its users to add to Megatron-LM's script.
+WITH_ADAPTOR = """
+import runpy, torch
+import mindspeed.megatron_adaptor
+runpy.run_path({script!r}, run_name="__main__")
+"""
+
+
+class Job(NamedTuple):
+    losses: list
+    norms: list
+    overlapped: int  # in rank 0's first step
+    transfers: int
+    printed: str
+
+
+def launch(checkouts, script, *flags, world=2):
+    """``mc2 run`` if one of mc2's flags is given, and plain Python otherwise."""
+    words = " ".join(map(str, (MODEL, *flags))).split()
+    runner = [*MC2, "run"] if any("mc2" in word for word in words if word.startswith("--")) else [sys.executable]
+    with mock.patch.dict("os.environ", npu_double.ENVIRONMENT, CUDA_DEVICE_MAX_CONNECTIONS="1"):
+        results = run_as_ranks(world, [*runner, script, *words], path=[npu_double.PATH, *checkouts])
+    printed = "".join(succeeded(result).stdout + result.stderr for result in results)
+    losses, norms = (list(map(float, re.findall(rf"{name}: (\S+)", printed))) for name in ("lm loss", "grad norm"))
+    counts = re.search(r"(\d+) of (\d+) transfers were overlapped", printed)
+    job = Job(losses, norms, *(map(int, counts.groups()) if counts else (0, 0)), printed)
+    print(*job[:4])
+    return job
+
+
+def with_adaptor(script, folder):
+    path = Path(folder, "with_adaptor.py")
+    path.write_text(WITH_ADAPTOR.format(script=str(script)))
+    return path
+
+
+def instruction_data(folder):
+    """Write a tokenizer of 512 words and 64 random samples, and return the flags that give them to posttrain_gpt.py."""
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(512)}, unk_token="w0"))
+    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1").save_pretrained(folder)
+    generator = torch.Generator().manual_seed(0)
+    samples = [torch.randint(2, 64, (9 + i % 23,), generator=generator) for i in range(64)]
+    for field in ("input_ids", "attention_mask", "labels"):
+        builder = IndexedDatasetBuilder(f"{folder}/data_packed_{field}_document.bin")
+        for sample in samples:
+            builder.add_item(torch.ones_like(sample) if field == "attention_mask" else sample)
+            builder.end_document()
+        builder.finalize(f"{folder}/data_packed_{field}_document.idx")
+    return (
+        f"--stage sft --is-instruction-dataset --no-pad-to-seq-lengths --data-path {folder}/data --split 100,0,0 "
+        f"--tokenizer-type PretrainedFromHF --tokenizer-name-or-path {folder}"
+    )
