@@ -1,5 +1,6 @@
 """``--mc2-lora-rank``: LoRA in a script that knows nothing of it. The hooks do nothing while the rank is unset."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from mc2.lora.model_tensors import FACTORS
 from mc2.lora.options import Options, checked_options
 from mc2.lora.ranks import failing_together, from_all, holds_every_layer
 
-from . import checkpoints
+from . import checkpoints, linears
 
 _MODELS = {
     "megatron.core.models.gpt.gpt_model": "GPTModel",
@@ -35,7 +36,8 @@ def apply_if_asked() -> None:
 
     def adapt(build: Callable[..., None], model: Any, args: Any, kwargs: Any) -> None:
         build(*args, **kwargs)
-        if options := _options():
+        if (options := _options()) and not vars(model).get("mc2_adapted"):  # a base class's __init__ may have done it
+            model.mc2_adapted = True
             candidates = injection.candidates_in(model)
             names = [linear.name for linear in candidates]
             if holds_every_layer(model):
@@ -44,6 +46,8 @@ def apply_if_asked() -> None:
                 unchecked.append(names)
             injection.attach(model, injection.select(candidates, options.targets), options)
             guard.remove()
+            if patch_state.first_time("lora_job save"):
+                wrapt.register_post_import_hook(_follow_saves, "megatron.training.training")
             if global_rank() == 0 and len(unchecked) <= 1:
                 logger.info("LoRA of rank %d on %s: the base is frozen.", options.rank, ", ".join(options.targets))
 
@@ -55,12 +59,11 @@ def apply_if_asked() -> None:
         build(*args, **kwargs)
 
     for module, name in _MODELS.items():
-        _wrap_once_imported(module, f"{name}.__init__", adapt)
+        wrapt.register_post_import_hook(functools.partial(_wrap_every_init, name, adapt), module)
     _wrap_once_imported("megatron.core.optimizer.optimizer", "MegatronOptimizer.__init__", check_targets)
     _wrap_once_imported("megatron.core.dist_checkpointing", "load", _load_base_or_resume)
     for module in ("megatron.training.training", "mindspeed_llm.training.training"):
         _wrap_once_imported(module, "train", _train)
-    _wrap_once_imported("megatron.training.training", "save_checkpoint", _save_adapter_too)
 
 
 def _options() -> Options | None:
@@ -72,6 +75,33 @@ def _options() -> Options | None:
 
 def _wrap_once_imported(module: str, name: str, wrapper: Callable[..., Any]) -> None:
     wrapt.register_post_import_hook(lambda imported: wrapt.wrap_function_wrapper(imported, name, wrapper), module)
+
+
+def _wrap_every_init(name: str, wrapper: Callable[..., Any], module: Any) -> None:
+    """Of the class and of its subclasses, present and future: MindSpeed-LLM's GPTModel skips its base's."""
+
+    def wrap(cls: Any) -> None:
+        if "__init__" in vars(cls):
+            wrapt.wrap_function_wrapper(cls, "__init__", wrapper)
+        for subclass in cls.__subclasses__():
+            wrap(subclass)
+
+    def init_subclass(cls: Any, /, **options: Any) -> None:
+        super(model, cls).__init_subclass__(**options)
+        wrap(cls)
+
+    model: Any = getattr(module, name)
+    wrap(model)
+    model.__init_subclass__ = classmethod(init_subclass)
+
+
+def _follow_saves(training: Any) -> None:
+    """MindSpeed swaps this function wherever it finds the same object, and may never call the one that it replaced.
+
+    So the hook goes on after the model is built, when MindSpeed has finished, and under every name at once.
+    """
+    save = training.save_checkpoint
+    linears.rebind({"save_checkpoint": save}, {"save_checkpoint": wrapt.FunctionWrapper(save, _save_adapter_too)})
 
 
 def _refuse_to_train_the_base(*_: Any) -> None:
@@ -117,6 +147,8 @@ def _train(train: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     if not (options := _options()):
         return train(*args, **kwargs)
     job, model, path = get_args(), args[1] if len(args) > 1 else kwargs["model"], current_settings().lora_save
+    if getattr(job, "lora_target_modules", None):
+        raise ValueError("mc2: --mc2-lora-rank and MindSpeed-LLM's --lora-target-modules both add LoRA. Drop one.")
     job.mc2_trained_alpha = options.alpha  # Megatron keeps its arguments in a checkpoint
     gap = injection.optimizer_gap([linear for linear, _ in injection.adapters_of(model)], alone=False)
     if gap and job.save and not job.no_save_optim:

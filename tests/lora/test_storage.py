@@ -160,11 +160,23 @@ def test_a_sharded_checkpoint_moves_between_tensor_parallel_sizes(family, target
 
 
 JOB = """
-import sys, types, pytest, torch, wrapt, mc2
+import os, sys, types, pytest, torch, wrapt, mc2
+from unittest import mock
 from tests.support import models
 torch.distributed.init_process_group("gloo")
 models.start()
 base, tuned = sys.argv[1:]
+
+# What the hooks use of Megatron-LM's training loop, which is not part of megatron.core.
+job, loop = types.SimpleNamespace(save=None, no_save_optim=False), types.ModuleType("megatron.training.training")
+loop.train, loop.save_checkpoint, loop.get_args = lambda step, model: models.Trainer(model[0]).run(), print, lambda: job
+sys.modules[loop.__name__] = loop
+wrapt.notify_module_loaded(loop)
+# MindSpeed replaces the function wherever it finds that very object. MindSpeed-LLM's last save has a name of its own.
+assert loop.save_checkpoint is print
+saves, trainer = [], sys.modules.setdefault("trainer", types.ModuleType("trainer"))
+loop.save_checkpoint = trainer.save_checkpoint = lambda step, model: saves.append(step)
+
 with mc2.turbo_config.override(lora_rank=None):
     original = models.build(seed=1)
     models.save_checkpoint(original, base)
@@ -183,11 +195,24 @@ assert torch.equal(losses(resumed), losses(model))
 with mc2.turbo_config.override(lora_targets="linear_fc1"), pytest.raises(RuntimeError, match="adapt different layers"):
     models.load_checkpoint(models.build(), tuned)
 
-# What the hooks use of Megatron-LM's training loop, which is not part of megatron.core.
-job, loop = types.SimpleNamespace(save=None, no_save_optim=False), types.ModuleType("megatron.training.training")
-loop.train, loop.save_checkpoint, loop.get_args = lambda step, model: models.Trainer(model[0]).run(), print, lambda: job
+class SkipsInit(type(model)):  # as MindSpeed-LLM's GPTModel does
+    def __init__(self, decoder):
+        torch.nn.Module.__init__(self)
+        self.decoder = decoder
+class CallsInit(SkipsInit):
+    def __init__(self, decoder):
+        super().__init__(decoder)
+with mc2.turbo_config.override(lora_rank=None):
+    decoder = models.build().decoder
+assert sum(p.requires_grad for p in CallsInit(decoder).parameters()) == 8
+
 sys.modules["megatron.training"] = loop
-wrapt.notify_module_loaded(loop)
+for step, caller in enumerate((loop, trainer)):
+    with mc2.turbo_config.override(lora_save=f"{tuned}/saved{step}"):
+        caller.save_checkpoint(step, [resumed])
+    assert saves[-1] == step and os.path.exists(f"{tuned}/saved{step}")
+with mock.patch.object(job, "lora_target_modules", ["linear_qkv"], create=True), pytest.raises(ValueError, match="one"):
+    loop.train(None, [resumed])
 with mc2.turbo_config.override(lora_save=__file__), pytest.raises(ValueError, match="is not an adapter"):
     loop.train(None, [resumed])
 assert torch.equal(losses(resumed), losses(model))
