@@ -16,7 +16,7 @@ from mc2.bench import gpt
 from mc2.patches.device import adapt_megatron_to
 from tests.support import npu_double
 
-CALLS, SAMPLES = 200, 201
+CALLS, SAMPLES = 50, 401
 
 
 class Bare(torch.autograd.Function):
@@ -37,7 +37,7 @@ def print_microseconds(calls):
                 call()
             samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
     for name, times in samples.items():
-        print("{0:32}{2:6.1f} us (quartiles {1:.1f}-{3:.1f})".format(name, *statistics.quantiles(times)))
+        print(f"{name:32}{min(times):6.1f} us at best, {statistics.median(times):6.1f} in the median")
 
 
 def main():

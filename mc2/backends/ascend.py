@@ -14,7 +14,8 @@ from mc2.core.eight_bit import Operand, Quantized
 
 def run(call: SharedCall, x: Operand, w: Operand) -> tuple[Tensor, Tensor | None]:
     """The product, and the gathered input if the call keeps it."""
-    padded = padding.pad if call.op == GATHER else padding.spread
+    op, world, is_uneven = call.op, len(call.shards), call.is_uneven
+    padded = padding.pad if op == GATHER else padding.spread
     options: dict[str, Any] = {}
     if isinstance(x, Quantized):
         options["x1_scale"], x = padded(x.scale, call), x.values
@@ -22,16 +23,21 @@ def run(call: SharedCall, x: Operand, w: Operand) -> tuple[Tensor, Tensor | None
         options["x2_scale"], options["output_dtype"], w = w.scale.view(1, -1), call.dtype, w.values
     # The name is never cached: reinit_process_group replaces the communicator and keeps the group.
     communicator = hccl_backend(call.group).get_hccl_comm_name(dist.get_rank())
-    operands = (_untransposed(padded(x, call)), _dense(call, w), communicator)
-    if call.op == ALL_REDUCE:
-        return vendor().npu_mm_all_reduce_base(*operands), None
+    x, w = _untransposed(padded(x, call) if is_uneven else x), _dense(call, w)
+    if op == ALL_REDUCE:
+        return vendor().npu_mm_all_reduce_base(x, w, communicator), None
     if is_aiv := uses_aiv(call.group):
         options["comm_mode"] = "aiv"
-    if call.op != GATHER:
-        return padding.trim(vendor().npu_mm_reduce_scatter_base(*operands, len(call.shards), **options), call), None
-    options["gather_output"] = call.keep_gathered or is_aiv  # that mode must give its second output
-    out, gathered = vendor().npu_all_gather_base_mm(*operands, len(call.shards), **options)
-    return padding.squeeze(out, call), padding.squeeze(gathered, call) if call.keep_gathered else None
+    if op != GATHER:
+        out = vendor().npu_mm_reduce_scatter_base(x, w, communicator, world, **options)
+        return padding.trim(out, call) if is_uneven else out, None
+    # That mode must give its second output.
+    out, gathered = vendor().npu_all_gather_base_mm(
+        x, w, communicator, world, gather_output=call.keep_gathered or is_aiv, **options
+    )
+    return padding.squeeze(out, call) if is_uneven else out, padding.squeeze(
+        gathered, call
+    ) if call.keep_gathered else None
 
 
 def _untransposed(x: Tensor) -> Tensor:

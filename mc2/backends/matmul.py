@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mc2.backends import TRANSFERS, ascend, reference
 from mc2.backends.pieces import Piece
-from mc2.core.call import ASCEND, GATHER, BackendPlan, OverlappedWork, SharedCall
+from mc2.core.call import GATHER, BackendPlan, OverlappedWork, SharedCall
 from mc2.core.eight_bit import Operand, Quantized
 from mc2.core.ranges import phase
 
@@ -29,9 +29,9 @@ def run(
     call: SharedCall, plan: BackendPlan, x: Operand, w: Operand, riders: Sequence[Tensor], work: OverlappedWork
 ) -> Product:
     """``x`` is a contiguous matrix, and ``w`` has any strides."""
-    if plan == ASCEND:
+    if plan.backend == "ascend":
         # The riders have arrived before the operator starts, so it never shares its communicator.
-        riders = [reference.move(call, rider) for rider in riders]
+        riders = riders and [reference.move(call, rider) for rider in riders]
         return Product(*ascend.run(call, x, w), riders)
     transfers, matrix = TRANSFERS[plan.backend], w.to(call.dtype)
     if call.op != GATHER:

@@ -30,7 +30,7 @@ _KNOWN_TO_ROW = _REQUIRED_OF_ROW | {
     *(TRAINABLE, FROZEN, "_forward_impl", "config", "tp_group", "input_is_parallel", "gradient_accumulation_fusion"),
     *("_cpu_offloading_context", "cpu_offloading", "cpu_offloading_activations", "HAVE_TE", "gtp_remat_size"),
     *("scatter_to_tensor_model_parallel_region", "reduce_from_tensor_model_parallel_region"),
-    *("reduce_scatter_to_sequence_parallel_region", "use_ordered_tp_reduce", "torch"),
+    *("reduce_scatter_to_sequence_parallel_region", "use_ordered_tp_reduce", "torch", "activation_offloading"),
 }
 
 

@@ -44,8 +44,11 @@ def multiply(
 ) -> Product:
     """A transfer whose step is a matmul. Tuning runs it again, so a call with other work is never tuned."""
     plan, checked = _prepare(call, parallel, lambda plan: matmul.run(call, plan, x, w, riders, None))
-    with ranges.whole_call(call, plan):
+    if ranges.observer is None:  # even an empty block costs a microsecond
         product = matmul.run(call, plan, x, w, riders, work)
+    else:
+        with ranges.observer(call, plan):
+            product = matmul.run(call, plan, x, w, riders, work)
     if checked:
         checking.compare_product(call, plan, x.to(call.dtype), w.to(call.dtype), riders, product)
     return product

@@ -133,7 +133,8 @@ def record_unfused(
 
 def shards_of(op: str, shape: torch.Size, parallel: ParallelContext) -> tuple[tuple[int, ...], int]:
     """For an input of this shape: the rows that each rank owns, and the length of this rank's result."""
-    group, sizes, length, batch = parallel.group, parallel.sizes, shape[0], math.prod(shape[1:-1])
+    group, sizes, (length, *middle, _) = parallel.group, parallel.sizes, shape
+    batch = math.prod(middle)
     if sizes is None:
         world = group.size()
         if op != SCATTER:
@@ -156,10 +157,9 @@ def as_matrix(x: Tensor) -> Tensor:
 
 
 def shaped(matrix: Tensor, length: int, like: torch.Size) -> Tensor:
-    shape = list(like)
-    shape[0], shape[-1] = length, matrix.shape[1]
+    _, *middle, _ = like
     # .data, because a view could not be changed in place once a Function has returned it.
-    return matrix.view(*shape).data
+    return matrix.view(length, *middle, matrix.shape[1]).data
 
 
 def _detached(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
