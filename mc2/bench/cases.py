@@ -19,8 +19,10 @@ from mc2.bench.timing import Contender
 from mc2.core.call import GATHER, SCATTER, SharedCall
 
 GEMM, TRANSFER, STOCK, SERIAL, CHUNKED, MC2 = "GEMM alone", "transfer alone", "stock", "serial", "chunked", "mc2"
+DIRECT = "direct"
 
 LORA_RANK = 16
+PAIR = "column + row"
 
 _OPERATION = {"column": mc2.all_gather_matmul, "row": mc2.matmul_reduce_scatter}
 _UNTUNED = {"tune": None, "chunks": None}
@@ -40,6 +42,11 @@ def fused(**settings: Any) -> Iterator[None]:
             yield
         finally:
             mc2.disable()
+
+
+class _Pair(torch.nn.Sequential):
+    def forward(self, x: Tensor) -> Any:
+        return self[1](self[0](x)[0])
 
 
 class Cases:
@@ -71,10 +78,12 @@ class Cases:
             return way(x) @ w if kind == "column" else way(x @ w)
 
         op, width = (GATHER, shape.k) if kind == "column" else (SCATTER, shape.n)
+        ours = partial(_OPERATION[kind], x, w, self._group)
         return [
             Contender(GEMM, lambda: whole @ w),
             *self._transfers([(op, width)], shape.rows),
-            *_against_stock(partial(_OPERATION[kind], x, w, self._group), theirs),
+            *_against_stock(ours, theirs),
+            Contender(DIRECT, ours, partial(fused, **_UNTUNED, backend="pipelined", schedule="direct")),
             *(Contender(SERIAL, partial(serially, way)) for way in self._ways(op, shape.rows, width)),
         ]
 
@@ -129,7 +138,7 @@ class Cases:
         ]
 
     def lora(self, kind: str, shape: Shape) -> list[Contender]:
-        """Forward and backward of a frozen layer with an adapter. Stock is the same adapter over Megatron's layer."""
+        """Forward and backward of a frozen layer, or pair, with adapters. Stock has them over Megatron's layers."""
         bare = self._forward_and_backward(self._layer(kind, shape).requires_grad_(False), kind, shape)
         layer = mc2.lora.inject(self._layer(kind, shape), LORA_RANK, targets="*")
         run = self._forward_and_backward(layer, kind, shape)
@@ -163,11 +172,15 @@ class Cases:
         return _against_stock(run, run)
 
     def _layer(self, kind: str, shape: Shape) -> Any:
+        if kind == PAIR:
+            return _Pair(self._layer("column", shape), self._layer("row", Shape(shape.rows, shape.n, shape.k)))
         return gpt.build_linear(kind, shape.k, shape.n, self._dtype, self._device)
 
     def _forward_and_backward(self, layer: Any, kind: str, shape: Shape) -> Callable[[], None]:
         x = self._input(kind, shape).unsqueeze(1).requires_grad_()
-        grad = self._random(shape.rows // (1 if kind == "column" else self._world), 1, shape.n)
+        grad = self._random(
+            shape.rows // (1 if kind == "column" else self._world), 1, shape.k if kind == PAIR else shape.n
+        )
         return lambda: _backward(layer(x)[0], grad, x, layer)
 
     def _transfers(self, transfers: list[tuple[str, int]], rows: int) -> list[Contender]:
@@ -191,7 +204,7 @@ class Cases:
         return [partial(lambda by, x: pipelined.start(call, exchange.Exchange(call, by), x)(), by) for by in means]
 
     def _input(self, kind: str, shape: Shape) -> Tensor:
-        return self._random(shape.rows // (self._world if kind == "column" else 1), shape.k)
+        return self._random(shape.rows // (1 if kind == "row" else self._world), shape.k)
 
     def _random(self, *size: int) -> Tensor:
         return torch.randn(size).to(self._device, self._dtype)

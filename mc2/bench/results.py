@@ -5,7 +5,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from mc2.bench.cases import CHUNKED, GEMM, MC2, SERIAL, STOCK, TRANSFER
+from mc2.bench.cases import CHUNKED, DIRECT, GEMM, MC2, SERIAL, STOCK, TRANSFER
 from mc2.core.files import replacing
 
 _COLOURS = {GEMM: "#d9d9d9", STOCK: "#595959", SERIAL: "#969696", CHUNKED: "#e6a23c", MC2: "#1f6fb2"}
@@ -15,12 +15,12 @@ def add_ratios(contenders: dict[str, dict[str, Any]]) -> None:
     """Add each contender's speed-up over stock, and its overlap efficiency: (serial - it) / (serial - GEMM)."""
     ms = {name: figures["median_ms"] for name, figures in contenders.items()}
     for name, figures in contenders.items():
-        if name in (STOCK, SERIAL, CHUNKED, MC2):
+        if name in (STOCK, SERIAL, CHUNKED, DIRECT, MC2):
             figures["speedup"] = ms[STOCK] / ms[name]
         elif name not in (GEMM, TRANSFER):  # a yardstick of this case alone
             figures["mc2_speedup"] = ms[name] / ms[MC2]
         # With less than this to hide, the ratio is noise.
-        if name in (STOCK, CHUNKED, MC2) and GEMM in ms and ms[SERIAL] > 1.1 * ms[GEMM]:
+        if name in (STOCK, CHUNKED, DIRECT, MC2) and GEMM in ms and ms[SERIAL] > 1.1 * ms[GEMM]:
             figures["overlap_efficiency"] = (ms[SERIAL] - ms[name]) / (ms[SERIAL] - ms[GEMM])
 
 

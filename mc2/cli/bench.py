@@ -17,7 +17,7 @@ from tqdm import tqdm
 import mc2
 from mc2.backends.ascend_limits import LEAST_K
 from mc2.bench import gpt, link, results
-from mc2.bench.cases import GEMM, LORA_RANK, MC2, TRANSFER, Cases, fused
+from mc2.bench.cases import GEMM, LORA_RANK, MC2, PAIR, TRANSFER, Cases, fused
 from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, Shape, parse_shape
 from mc2.bench.timing import Contender, compare
 from mc2.cli import ranks
@@ -166,7 +166,7 @@ def _plan(args: argparse.Namespace, cases: Cases, linears: list[tuple[str, Shape
             for state, frozen in states.items():
                 yield f"{kind} layer, {state}", str(shape), partial(cases.layer, kind, shape, frozen)
     if "lora" in args.cases:
-        for kind, shape in linears:
+        for kind, shape in [*linears, (PAIR, linears[0][1])]:
             yield f"{kind} layer, LoRA rank {LORA_RANK}", str(shape), partial(cases.lora, kind, shape)
     if "step" in args.cases:
         sizes = f"hidden {args.gpt.hidden}, 2 layers, {args.gpt.length}x{args.gpt.batch} tokens"

@@ -27,7 +27,14 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path):
     assert (document["version"], document["device"], document["ranks"], len(document["cases"])) == (1, "cpu", 2, 8)
     for case in document["cases"]:
         parts = [] if "GPT" in case["name"] else ["GEMM alone", "transfer alone"]
-        assert list(case["contenders"]) == [*parts, "stock", "serial", "chunked", "mc2"]
+        assert list(case["contenders"]) == [
+            *parts,
+            "stock",
+            "serial",
+            "chunked",
+            "mc2",
+            *["direct"] * ("matmul" in case["name"]),
+        ]
         stock, ours = case["contenders"]["stock"], case["contenders"]["mc2"]
         assert 0 < ours["quartiles_ms"][0] <= ours["median_ms"] <= ours["quartiles_ms"][1]
         assert ours["saved_bytes"] <= stock["saved_bytes"]
@@ -43,8 +50,8 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path):
 def test_each_further_case_has_its_own_yardstick():
     result = succeeded(run([*QUICK, "--cases", "lora", "all-reduce", "uneven", "quantized"]))
     assert "matmul_all_reduce: 32x16x8" in result.stdout
-    for yardstick in ("mc2, no adapter", "mc2, padded", "16-bit transfer alone"):
-        assert result.stdout.count(f'x the speed of "{yardstick}"') == 2
+    for yardstick, cases in {"mc2, no adapter": 3, "mc2, padded": 2, "16-bit transfer alone": 2}.items():
+        assert result.stdout.count(f'x the speed of "{yardstick}"') == cases
 
 
 def test_each_case_reaches_its_operator_on_an_a2(tmp_path):
