@@ -108,7 +108,7 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
     links = args.link or [link.Link()]
     progress = tqdm(total=len(links) * len(planned) * args.repeats, disable=None if leader else True, leave=False)
     for wanted in links:
-        rate = _calibrate(cases, linears[0][1], wanted.ratio, device) if wanted.ratio else wanted.rate
+        rate = calibrate(cases, linears[0][1], wanted.ratio, device) if wanted.ratio else wanted.rate
         if rate:
             link.set_rate(rate)
         for name, shape, build in planned:
@@ -191,7 +191,7 @@ def _plan_quantized(args: argparse.Namespace, cases: Cases, shapes: list[Shape])
             print(f"The {bits} case is left out: {obstacle}", flush=True)
 
 
-def _calibrate(cases: Cases, shape: Shape, ratio: float, device: torch.device) -> float:
+def calibrate(cases: Cases, shape: Shape, ratio: float, device: torch.device) -> float:
     """The rate at which the shape's gather takes ``ratio`` of the time of its GEMM."""
     parts = [contender for contender in cases.operation("column", shape) if contender.name in (GEMM, TRANSFER)]
     rate = 1e9

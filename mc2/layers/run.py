@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -34,7 +35,8 @@ class LowRankUpdate(Protocol):
     def down(self, call: LayerCall, x: Tensor, weight: Tensor, recipe: Recipe | None, /) -> Tensor | None:
         """A rider for the base's transfer, or None if the call is not one to adapt."""
 
-    def up(self, call: LayerCall, out: Tensor, rider: Tensor, /) -> Tensor: ...
+    def up(self, call: LayerCall, out: Tensor, rider: Tensor, /) -> Tensor:
+        """Add the update to ``out``, in place."""
 
 
 class Parts(NamedTuple):
@@ -90,7 +92,10 @@ def run(
             out = stock()
         finally:
             _left_to_stock.reset(token)
-        moved = [] if rider is None else [carry(rider, layout, parallel)]
+        if rider is None:
+            return out
+        # The package's result may be a view, or saved for backward.
+        out, moved = out.clone(memory_format=torch.contiguous_format), [carry(rider, layout, parallel)]
     return adapter.up(call, out, *moved) if moved else out
 
 

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mc2.autograd.in_place import add_product_
 from mc2.autograd.linear import Recipe
 from mc2.autograd.linear import linear as one_linear
 from mc2.autograd.passes import COLUMN_WHOLE_SEQUENCE, LOCAL, ROW_WHOLE_SEQUENCE, LinearOptions
@@ -98,8 +99,7 @@ class Adapter(Part):
 
     def up(self, call: LayerCall, out: Tensor, rider: Tensor) -> Tensor:
         b = call.module.lora_B if self._linear.is_column else _replica(call, call.module.lora_B)
-        update = (rider.flatten(0, -2).to(out.dtype), b.to(out.dtype).t())
-        return torch.addmm(out.flatten(0, -2), *update, alpha=self.options.scale).view(out.shape)
+        return add_product_(out, rider.to(out.dtype), b.to(out.dtype), self.options.scale)
 
     def loading(self, state: dict[str, Any], prefix: str) -> None:
         """Lets a base checkpoint load strictly."""
