@@ -29,7 +29,7 @@ class Exchange:
     """
 
     def __init__(self, call: SharedCall, means: str) -> None:
-        self._call, self._means, self._rank = call, means, call.group.rank()
+        self._call, self.means, self._rank = call, means, call.group.rank()
         self._in_flight: list[tuple[list[Any], list[Tensor]]] = []
 
     def __enter__(self) -> "Exchange":
@@ -44,19 +44,32 @@ class Exchange:
 
     def gather(self, round_: Round, mine: Tensor, into: Tensor | None = None) -> Wait:
         """Send ``mine`` to every rank. The result is the round's piece."""
+        if self.means == COLLECTIVES and not round_.with_own:
+            return self._gather_all_but_own(round_, mine, into)
         rows = mine.new_empty(round_.piece.rows, mine.shape[1]) if into is None else into
-        # No collective library moves fp8.
-        sent, received = (mine.view(torch.int8), rows.view(torch.int8)) if mine.itemsize == 1 else (mine, rows)
+        sent, received = collectives.movable(mine), collectives.movable(rows)
         with phase("send"):
-            if self._means == COLLECTIVES:
+            if self.means == COLLECTIVES:
                 works = [collectives.all_gather(received, sent, self._call.group, async_op=True)]
             else:
                 counts = self._counts(round_, [len(mine)] * len(round_.lengths))
                 blocks = [sent[:count] for count in counts]
-                if self._means == ALL_TO_ALL and sum(counts) > len(mine):
+                if self.means == ALL_TO_ALL and sum(counts) > len(mine):
                     sent = torch.cat(blocks)
                 works = self._swap(sent, blocks, received, self._counts(round_, round_.lengths), _GATHER_TAG)
         return self._hold(works, [sent, received], lambda: rows)
+
+    def _gather_all_but_own(self, round_: Round, mine: Tensor, into: Tensor | None) -> Wait:
+        """An all-gather brings this rank's rows too. The last rank's take their place, which leaves one matrix."""
+        everyone = mine.new_empty(len(round_.lengths), *mine.shape)
+        arrived = self.gather(round_._replace(with_own=True), mine, everyone.flatten(0, 1))
+
+        def wait() -> Tensor:
+            arrived()
+            everyone[self._rank] = everyone[-1]
+            return everyone[:-1].flatten(0, 1) if into is None else into.copy_(everyone[:-1].flatten(0, 1))
+
+        return wait
 
     def scatter(self, round_: Round, terms: Tensor, out: Tensor) -> Wait:
         """Send each rank its rows of ``terms``, which is the round's piece. The sum goes to ``out``.
@@ -64,7 +77,7 @@ class Exchange:
         If the piece lacks this rank's own term, that must be in ``out`` by the time of the wait.
         """
         with phase("send"):
-            if self._means == COLLECTIVES:
+            if self.means == COLLECTIVES:
                 work = collectives.reduce_scatter(out, terms, self._call.group, async_op=True)
                 return self._hold([work], [terms], lambda: out)
             counts = self._counts(round_, [len(out)] * len(round_.lengths))
@@ -84,7 +97,7 @@ class Exchange:
     def _swap(self, sent: Tensor, blocks: Sequence[Tensor], received: Tensor, counts: list[int], tag: int) -> list[Any]:
         """Send each rank its block. For an all-to-all, ``sent`` is the blocks end to end."""
         group = self._call.group
-        if self._means == ALL_TO_ALL:
+        if self.means == ALL_TO_ALL:
             lengths = [len(block) for block in blocks]
             return [dist.all_to_all_single(received, sent, counts, lengths, group=group, async_op=True)]
         places = received.split_with_sizes(counts)
@@ -110,16 +123,16 @@ class Exchange:
         return wait
 
     def _add_up(self, inbox: Tensor, out: Tensor, with_own: bool) -> Tensor:
-        """Sum in a fixed order, in at least fp32, and round once."""
+        """Sum in a fixed order, and in at least fp32."""
         precise = torch.promote_types(out.dtype, torch.float32) if out.is_floating_point() else out.dtype
         with phase("sum"):
             terms = list(inbox.unbind())
             if not with_own:
                 terms.insert(self._rank, out)
             total, *middle, last = terms
-            if middle and self._call.device.type != "cpu":  # one kernel, where a chain of additions is one a rank
-                total = inbox.sum(0, dtype=precise)
-                return out.copy_(total) if with_own else out.add_(total)
+            if middle and self._call.device.type != "cpu":
+                # One kernel, not one a rank. With dtype=, an NPU would first make an fp32 copy of the whole inbox.
+                return out.copy_(inbox.sum(0)) if with_own else out.add_(inbox.sum(0))
             total = total.to(precise) if middle else total
             for term in middle:
                 total += term

@@ -66,12 +66,20 @@ def piece_of(*spans: tuple[int, int]) -> Piece:
 
 
 @functools.lru_cache(maxsize=64)
-def rounds_of(shards: tuple[int, ...], rank: int, weights: tuple[float, ...], with_own: bool) -> list[Round]:
-    """Cut the longest shard in proportion to ``weights``, and the others at the same rows. No round is empty."""
-    starts, rounds = list(accumulate(shards, initial=0)), []
+def rounds_of(
+    shards: tuple[int, ...], rank: int, weights: tuple[float, ...], with_own: bool, last_for_own: bool = False
+) -> list[Round]:
+    """Cut the longest shard in proportion to ``weights``, and the others at the same rows. No round is empty.
+
+    A piece has the ranks' rows in rank order. With ``last_for_own``, the last rank's fill the gap that this one leaves.
+    """
+    starts, owners, rounds = list(accumulate(shards, initial=0)), list(range(len(shards))), []
+    if not with_own:
+        owners[rank] = owners[-1]
+        del owners[-1 if last_for_own else rank]
     for first, end in bounds(max(shards), weights):
         lengths = tuple(max(0, min(end, shard) - first) for shard in shards)
-        spans = [(starts[owner] + first, rows) for owner, rows in enumerate(lengths) if with_own or owner != rank]
+        spans = [(starts[owner] + first, lengths[owner]) for owner in owners]
         rounds.append(Round(lengths, slice(first, end), with_own, piece_of(*spans)))
     return rounds
 

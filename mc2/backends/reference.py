@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -32,7 +31,7 @@ def reduce(
 def move(call: SharedCall, x: Tensor, may_overwrite: bool = False) -> Tensor:
     """The call's transfer of a whole matrix."""
     if call.op == GATHER:
-        sent = x.view(torch.int8) if x.itemsize == 1 else x  # no collective library moves fp8
+        sent = collectives.movable(x)
         gathered = sent.new_empty(len(call.shards) * max(call.shards), x.shape[1])
         if gathered.numel():
             collectives.all_gather(gathered, padding.pad(sent, call), call.group)

@@ -1,19 +1,18 @@
 """The schedules of the pipelined backend, and the fixed rule that chooses one.
 
-collective   all-to-alls that leave out a rank's own rows, which it multiplies while they travel. The default
+collective   a rank multiplies its own rows while one collective for each piece brings or takes the others. The default
 direct       the same, by point-to-point sends. It also takes uneven shards
 chunked      all-gathers or reduce-scatters, each of which holds rows of every rank
-serial       one all-to-all beside one whole matmul, for calls too small to cut
+serial       one transfer beside one whole matmul, for calls too small to cut
 """
 
 import torch.distributed as dist
 
 from mc2.backends.exchange import ALL_TO_ALL, COLLECTIVES, SENDS, Exchange
 from mc2.backends.pieces import Round, rounds_of
-from mc2.core.call import ALL_REDUCE, GATHER, BackendPlan, SharedCall
+from mc2.core.call import ALL_REDUCE, GATHER, SCATTER, BackendPlan, SharedCall
 from mc2.core.config import Settings
 
-_MEANS = {"collective": ALL_TO_ALL, "direct": SENDS, "chunked": COLLECTIVES, "serial": ALL_TO_ALL}
 _OWN_ROWS_APART = ("collective", "direct")
 
 # Every piece packs the weight again, which costs about as much as 20 more rows.
@@ -22,6 +21,7 @@ _CPU_PIECE_BYTES = 512 * 1024
 # An accelerator needs far larger pieces to fill its cores and to outweigh a collective's launch.
 _ACCELERATOR_PIECE_ROWS = 1024
 _MOST_CHUNKS = 4
+_MESH = 8  # the NPUs of one Atlas A2 host
 
 
 def refusal(call: SharedCall) -> str | None:
@@ -42,14 +42,15 @@ def can_send_directly(call: SharedCall) -> bool:
 def plan_for(call: SharedCall, settings: Settings) -> BackendPlan:
     """The settings where they are given, and otherwise the device and the shape."""
     schedule = settings.schedule
-    if not call.step:
-        # A real all-gather needs no copy, and cannot be mistaken for a scatter by a rank that has gone astray.
-        return BackendPlan("pipelined", "chunked" if call.op == GATHER and not call.is_uneven else "serial")
-    left_to_mc2 = settings.backend == schedule == "auto" and settings.chunks is None
-    if schedule == "serial" or (left_to_mc2 and call.device.type == "cpu" and _rows_cut(call) < _CPU_PIECE_ROWS):
+    if not call.step or schedule == "serial":
+        return BackendPlan("pipelined", "serial")
+    if settings.leaves_plan_to_mc2 and call.device.type == "cpu" and _rows_cut(call) < _CPU_PIECE_ROWS:
         return BackendPlan("pipelined", "serial")
     if call.is_uneven:
         schedule = "direct"
+    elif schedule == "auto" and call.op == SCATTER and len(call.shards) > (2 if call.has_overlapped_work else _MESH):
+        # Other work hides a whole reduce-scatter, which needs no inbox. Past one mesh, HCCL's all-to-all is staged.
+        schedule = "chunked"
     elif schedule == "auto" or (schedule == "direct" and not can_send_directly(call)):
         schedule = "collective"
     return BackendPlan("pipelined", schedule, settings.chunks or _chunks(call, schedule))
@@ -71,12 +72,22 @@ def why_exposed(call: SharedCall, plan: BackendPlan, settings: Settings) -> str:
 
 
 def exchange(call: SharedCall, plan: BackendPlan) -> Exchange:
-    # Uneven shards can leave a rank nothing to send, and HCCL documents no empty all-to-all.
-    return Exchange(call, SENDS if call.is_uneven else _MEANS[plan.schedule])
+    return Exchange(call, _means(call, plan))
 
 
 def rounds(call: SharedCall, plan: BackendPlan, shards: tuple[int, ...]) -> list[Round]:
-    return rounds_of(shards, call.group.rank(), weights(call, plan), plan.schedule not in _OWN_ROWS_APART)
+    with_own, by_all_gather = plan.schedule not in _OWN_ROWS_APART, _means(call, plan) == COLLECTIVES
+    return rounds_of(shards, call.group.rank(), weights(call, plan), with_own, by_all_gather)
+
+
+def _means(call: SharedCall, plan: BackendPlan) -> str:
+    # Uneven shards can leave a rank nothing to send, and HCCL documents no empty all-to-all.
+    if plan.schedule == "direct" or call.is_uneven:
+        return SENDS
+    # A gather sends every peer the same rows, of which an all-to-all needs a copy for each.
+    if plan.schedule == "chunked" or (call.op == GATHER and (len(call.shards) > 2 or plan.schedule == "serial")):
+        return COLLECTIVES
+    return ALL_TO_ALL
 
 
 def weights(call: SharedCall, plan: BackendPlan) -> tuple[float, ...]:

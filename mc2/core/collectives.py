@@ -13,6 +13,11 @@ _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_ga
 _SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 
 
+def movable(tensor: Tensor) -> Tensor:
+    """A view for a transfer that does no sums, since few collective libraries move fp8."""
+    return tensor.view(torch.int8) if tensor.itemsize == 1 else tensor
+
+
 def all_gather(out: Tensor, shard: Tensor, group: ProcessGroup | None, async_op: bool = False) -> Any:
     return getattr(dist, _GATHER)(out, shard, group=group, async_op=async_op)
 

@@ -106,6 +106,10 @@ class Settings:
             if not (value is None and field.default is None) and not kind.accepts(value):
                 raise ValueError(f"mc2: {field.name} must be {kind.expects}, not {value!r}.")
 
+    @property
+    def leaves_plan_to_mc2(self) -> bool:
+        return self.backend == self.schedule == "auto" and self.chunks is None
+
     def replace(self, **changes: Any) -> "Settings":
         names = [field.name for field in dataclasses.fields(self)]
         for name in changes:

@@ -28,8 +28,7 @@ _agreed: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[Any, ...], BackendPl
 
 def applies(call: SharedCall, settings: Settings, by_rule: BackendPlan) -> bool:
     """Explicit settings win over tuning. A plan would not carry over to another skew, or to other overlapped work."""
-    left_to_mc2 = settings.backend == settings.schedule == "auto" and settings.chunks is None
-    return left_to_mc2 and by_rule != REFERENCE and not call.has_overlapped_work and not call.is_uneven
+    return settings.leaves_plan_to_mc2 and by_rule != REFERENCE and not (call.has_overlapped_work or call.is_uneven)
 
 
 def tuned_plan(
