@@ -25,8 +25,11 @@ class EightBitWeight(Part):
             ),
         ]
 
-    def dequantized(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return Quantized(self._layer.weight, self._layer.weight_scale[:, None]).to(dtype)
+    def bypassed(self, x: Tensor, out: Tensor) -> Tensor:
+        raise TypeError(
+            f"mc2: {type(self._layer).__name__} multiplies by itself, and has read a quantized weight's raw values. "
+            "Call mc2.quantize while that layer is trainable, which leaves it alone."
+        )
 
     def for_output(self, x: Tensor, transposed_weight: Tensor, op: str | None) -> tuple[Operand, Operand]:
         w = Quantized(transposed_weight, self._layer.weight_scale[None])

@@ -87,16 +87,22 @@ def _matmul(layer: Any, stock: Callable[..., Tensor], args: tuple[Any, ...], kwa
     return run(call, x, weight, bias, None if is_quantized else lambda: stock(*args, **kwargs))
 
 
-def _row(layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
+def _row(layer: Any, forward: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
     """The layer's result, or None to leave it to Megatron's ``forward``, whose matmul then records the reason."""
     call, weight, bias = describe(layer), layer.weight, layer.bias
-    if call.layout is LOCAL or rules.row_refusal(layer, call.group, weight, bias):
+    if call.layout is LOCAL or rules.row_refusal(layer, forward, call.group, weight, bias):
         return None
     bias, returned_bias = (None, bias) if layer.skip_bias_add else (bias, None)
     return run(call, x, weight, bias, None), returned_bias
 
 
 _uncompiled_matmul, _uncompiled_row = torch.compiler.disable(_matmul), torch.compiler.disable(_row)
+
+
+class _MatmulProperty(property):
+    def __call__(self, layer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """For a subclass that calls the method through Megatron's class."""
+        return self.__get__(layer)(*args, **kwargs)
 
 
 def _entries(cls: type, inherited: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,13 +117,14 @@ def _entries(cls: type, inherited: Mapping[str, Any]) -> dict[str, Any]:
     @functools.wraps(inherited["forward"])
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) + len(kwargs) == 1 and (patch_state.undo is not None or parts_of(layer).precision is not None):
-            result = (_uncompiled_row if is_compiling() else _row)(layer, args[0] if args else kwargs["input_"])
+            x = args[0] if args else kwargs["input_"]
+            result = (_uncompiled_row if is_compiling() else _row)(layer, inherited["forward"], x)
             if result is not None:
                 return result
         return inherited["forward"](layer, *args, **kwargs)
 
     # A property, because Megatron 0.12 assigns its own function to this name in every forward.
-    entry = property(
+    entry = _MatmulProperty(
         lambda layer: (uncompiled_matmul if is_compiling() else matmul)(layer),
         lambda layer, value: vars(layer).update({_MATMUL: value}),
         lambda layer: vars(layer).pop(_MATMUL),

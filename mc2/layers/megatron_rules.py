@@ -68,7 +68,8 @@ def why_local(layer: Any, group: ProcessGroup | None, is_refused_row: bool) -> s
             ONE_RANK if tensor_parallel is None or tensor_parallel.size() == 1 else "the layer's own group has one rank"
         )
     if is_refused_row:
-        return row_refusal(layer, group, layer.weight, layer.bias) or "the layer's forward is not Megatron's plain one"
+        refusal = row_refusal(layer, classes()[1].forward, group, layer.weight, layer.bias)
+        return refusal or "the layer's forward is not Megatron's plain one"
     return _NO_TRANSFER_HERE
 
 
@@ -88,7 +89,8 @@ def column_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, 
     return operand_refusal(options["weight"], options["bias"])
 
 
-def row_refusal(layer: Any, group: ProcessGroup, weight: Tensor, bias: Tensor | None) -> str | None:
+def row_refusal(layer: Any, forward: Any, group: ProcessGroup, weight: Tensor, bias: Tensor | None) -> str | None:
+    """``forward`` is the code that a fused call would skip."""
     layers, own, config = sys.modules[LAYERS], vars(layer), layer.config
     if config.sequence_parallel and not own["sequence_parallel"]:
         return _NO_TRANSFER_HERE
@@ -102,7 +104,7 @@ def row_refusal(layer: Any, group: ProcessGroup, weight: Tensor, bias: Tensor | 
         dtype = weight.dtype if weight.itemsize > 1 else config.params_dtype
         if layers.use_ordered_tp_reduce(group, dtype):
             return "Megatron's ordered reduction is on"
-    names = _names_read(classes()[1].forward)
+    names = _names_read(forward)
     # Megatron 0.12 looks its function up in every forward. Later releases ask the layer.
     if names is None or not _is_megatrons(None if TRAINABLE in names else layer._forward_impl):
         return REPLACED

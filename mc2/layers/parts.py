@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mc2.layers.hosts import describe, host_of
+from mc2.layers.hosts import host_of
 from mc2.layers.model_layers import Linear, checkpoint_entry
-from mc2.layers.run import DISABLED, NO_PARTS, parts_of, run
+from mc2.layers.run import NO_PARTS, parts_of
 
 
 class PartTensor(NamedTuple):
@@ -25,6 +25,10 @@ class PartTensor(NamedTuple):
 
 class Part:
     tensors: list[PartTensor]
+
+    def bypassed(self, x: Tensor, out: Tensor) -> Tensor:
+        """The right output, after a subclass has multiplied by itself, or in slices, and so never reached ``run``."""
+        raise NotImplementedError
 
     def saving(self, state: dict[str, Any], prefix: str) -> None:
         """Change the layer's entries of a state dict that has just been written."""
@@ -54,16 +58,12 @@ def _with_parts(plain: type, entered: type) -> type:
 
 
 class _WithParts(torch.nn.Module):
-    weight: Tensor
-
-    def forward(self, input_: Tensor, *args: Any, **kwargs: Any) -> Any:
-        adapter = parts_of(self).adapter
-        if adapter is None:
-            return super().forward(input_, *args, **kwargs)
-        adapter.has_run = False
-        out, bias = super().forward(input_, *args, **kwargs)
-        if not adapter.has_run:  # a subclass has multiplied by itself, or in slices
-            out = run(describe(self)._replace(refusal=DISABLED), input_, self.weight, None, lambda: out)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        vars(self)["mc2_has_run"] = False
+        out, bias = super().forward(*args, **kwargs)
+        if not self.mc2_has_run:
+            for part in self._parts():
+                out = part.bypassed(args[0] if args else kwargs["input_"], out)
         return out, bias
 
     def _parts(self) -> Iterator[Part]:

@@ -32,8 +32,8 @@ class LayerCall(NamedTuple):
 
 
 class LowRankUpdate(Protocol):
-    def down(self, call: LayerCall, x: Tensor, weight: Tensor, recipe: Recipe | None, /) -> Tensor | None:
-        """A rider for the base's transfer, or None if the call is not one to adapt."""
+    def down(self, call: LayerCall, x: Tensor, recipe: Recipe | None, /) -> Tensor:
+        """A rider for the base's transfer."""
 
     def up(self, call: LayerCall, out: Tensor, rider: Tensor, /) -> Tensor:
         """Add the update to ``out``, in place."""
@@ -69,7 +69,12 @@ def run(
     ``update`` is another package's adapter, for a layer that has none of mc2's.
     """
     module, layout, group, fusion, refusal, exposed, inference = call
-    precision, adapter = parts_of(module)
+    precision, adapter = parts = parts_of(module)
+    if parts is not NO_PARTS:
+        if weight is module.weight:
+            vars(module)["mc2_has_run"] = True
+        elif update is None:
+            adapter = None  # a slice of the weight, or another one
     if update is not None:
         if adapter is not None:
             raise ValueError("mc2: a layer has both mc2's LoRA and another package's. Use one of them.")
@@ -78,7 +83,7 @@ def run(
     parallel = ParallelContext(group, current_settings(), None, name, inference)
     made = _recipe.get()
     recipe = made[2] if made is not None and made[0] is x and made[1] == x._version else None
-    rider = None if adapter is None else adapter.down(call, x, weight, recipe)
+    rider = None if adapter is None else adapter.down(call, x, recipe)
     if refusal is None or stock is None:
         if layout is LOCAL:
             record_unfused(exposed, x, weight, parallel, refusal or "", REFERENCE)

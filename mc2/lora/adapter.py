@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mc2.autograd.in_place import add_product_
-from mc2.autograd.linear import Recipe
+from mc2.autograd.linear import Recipe, carry
 from mc2.autograd.linear import linear as one_linear
 from mc2.autograd.passes import COLUMN_WHOLE_SEQUENCE, LOCAL, ROW_WHOLE_SEQUENCE, LinearOptions
 from mc2.autograd.sums import sum_gradient
@@ -45,7 +45,7 @@ class Adapter(Part):
     """Attaches itself to a layer. The factors are the layer's own parameters, so the base names do not change."""
 
     def __init__(self, linear: Linear, options: Options, seed: int) -> None:
-        self.options, self._linear, self.has_run = options, linear, False
+        self.options, self._linear = options, linear
         layer, shapes = linear.layer, whole_shapes(linear, options.rank)
         # Drawn whole from the layer's name, so that every rank and every parallel layout starts alike.
         generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{seed}/{linear.name}".encode()))
@@ -82,11 +82,8 @@ class Adapter(Part):
         attach(self._linear, adapter=None)
         del self._linear.layer.lora_A, self._linear.layer.lora_B
 
-    def down(self, call: LayerCall, x: Tensor, weight: Tensor, recipe: Recipe | None) -> Tensor | None:
+    def down(self, call: LayerCall, x: Tensor, recipe: Recipe | None) -> Tensor:
         layer = call.module
-        if len(weight) != len(layer.lora_B):
-            return None  # a slice of the weight
-        self.has_run = True
         a = (_replica(call, layer.lora_A) if self._linear.is_column else layer.lora_A).to(x.dtype)
         if recipe is None:
             return F.linear(self._dropout(x), a)
@@ -100,6 +97,18 @@ class Adapter(Part):
     def up(self, call: LayerCall, out: Tensor, rider: Tensor) -> Tensor:
         b = call.module.lora_B if self._linear.is_column else _replica(call, call.module.lora_B)
         return add_product_(out, rider.to(out.dtype), b.to(out.dtype), self.options.scale)
+
+    def bypassed(self, x: Tensor, out: Tensor) -> Tensor:
+        """The update goes around the whole layer, and its rider travels alone."""
+        layer = self._linear.layer
+        call = describe(layer)
+        if hasattr(layer, "layer_norm_weight"):
+            x = layer.normalize(x)
+        if not getattr(layer, "input_is_parallel", True):
+            x = _across_features("scatter_to", x, layer)
+        rider = carry(self.down(call, x, None), call.layout, parallel_context(call.group))
+        update = self.up(call, out.new_zeros(*rider.shape[:-1], len(layer.lora_B)), rider)
+        return out + (update if update.shape == out.shape else _across_features("gather_from", update, layer))
 
     def loading(self, state: dict[str, Any], prefix: str) -> None:
         """Lets a base checkpoint load strictly."""
@@ -121,6 +130,13 @@ class Adapter(Part):
         fork = not self._linear.is_column and not layer.config.sequence_parallel
         with get_cuda_rng_tracker().fork() if fork else nullcontext():
             return F.dropout(x, self.options.dropout)
+
+
+def _across_features(action: str, x: Tensor, layer: Any) -> Tensor:
+    from megatron.core import tensor_parallel
+
+    group = {"group": layer.tp_group} if hasattr(layer, "tp_group") else {}
+    return getattr(tensor_parallel, f"{action}_tensor_model_parallel_region")(x, **group)
 
 
 def _replica(call: LayerCall, factor: Any) -> Tensor:

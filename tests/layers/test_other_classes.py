@@ -15,6 +15,7 @@ from tests.support import models
 from tests.support.adapters import RANK, fill
 from tests.support.layers import layer_of
 from tests.support.pool import on_ranks
+from tests.support.specs import norm_layer
 from tests.support.unsharded import Case, assert_same, integers, paths
 
 pytestmark = pytest.mark.megatron
@@ -39,8 +40,10 @@ def with_class(layer, style):
     class ByItself(base):
         def forward(self, input_):
             if base is layers.RowParallelLinear:
-                return 2 * tensor_parallel.reduce_scatter_to_sequence_parallel_region(input_ @ self.weight.t()), None
-            return 2 * tensor_parallel.gather_from_sequence_parallel_region(input_) @ self.weight.t(), None
+                return 2 * tensor_parallel.reduce_scatter_to_sequence_parallel_region(
+                    input_ @ self.weight.t().float()
+                ), None
+            return 2 * tensor_parallel.gather_from_sequence_parallel_region(input_) @ self.weight.t().float(), None
 
     layer.__class__ = {"super": BySuper, "name": ByName, "itself": ByItself}[style]
     return layer
@@ -78,6 +81,73 @@ def test_a_quantized_subclass_keeps_its_forward(kind, style, enabled):
     layer = mc2.quantize(with_class(layer_of(case), style))
     mc2.enable() if enabled else None
     torch.testing.assert_close(layer(case.x)[0].cpu().double(), 2 * case.expected, rtol=0, atol=1e-5)
+
+
+@on_ranks(2)
+@both
+def test_a_quantized_subclass_that_multiplies_by_itself_is_stopped(kind):
+    case = Case(kind, bias=False, trains="", group=models.start())
+    layer = mc2.quantize(with_class(layer_of(case), "itself"))
+    with pytest.raises(TypeError, match="ByItself multiplies by itself"):
+        layer(case.x)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("style", ["norm", "gathers", "splits", "twice"])
+def test_an_adapter_around_a_subclass_gives_what_the_merged_weight_gives(style):
+    from megatron.core import tensor_parallel
+
+    case = Case("row" if style == "splits" else "column", trains="", group=models.start())
+    layer, x = layer_of(case), case.x
+    if style in ("gathers", "splits"):
+        options = {"gather_output": True} if style == "gathers" else {"input_is_parallel": False}
+        layer, x = layer_of(case, {"sequence_parallel": False}, **options), case._x.to(case.x)
+    elif style == "norm":
+        layer = norm_layer(case)
+
+    class Subclass(type(layer)):
+        def forward(self, input_):
+            if style == "twice":
+                return super().forward(input_)[0] + super().forward(input_, torch.ones_like(self.weight))[0], None
+            if style == "norm":
+                return tensor_parallel.gather_from_sequence_parallel_region(
+                    self.normalize(input_)
+                ) @ self.weight.t(), None
+            if style == "gathers":
+                return tensor_parallel.gather_from_tensor_model_parallel_region(input_ @ self.weight.t()), None
+            part = tensor_parallel.scatter_to_tensor_model_parallel_region(input_) @ self.weight.t()
+            return tensor_parallel.reduce_from_tensor_model_parallel_region(part), None
+
+    layer.__class__ = Subclass
+    adapt(layer, case)
+    mc2.enable()
+    torch.testing.assert_close(layer(x)[0], mc2.lora.merge(layer)(x)[0], rtol=1e-5, atol=1e-4)
+
+
+@on_ranks(2)
+@both
+def test_a_subclass_may_call_the_matmul_through_megatrons_class(kind):
+    case = Case(kind, bias=False, group=models.start())
+    layer = layer_of(case)
+    if not hasattr(base := type(layer), "_forward_impl"):
+        pytest.skip("this Megatron assigns the matmul anew in every forward")
+    layer.__class__ = type(
+        "Mine", (base,), {"_forward_impl": lambda self, **given: 2 * base._forward_impl(self, **given)}
+    )
+    mc2.enable()
+    assert_same(layer(case.x)[0], 2 * case.expected)
+
+
+@on_ranks(2)
+def test_a_wrapper_that_is_put_around_the_row_forward_later_leaves_it_fused():
+    from megatron.core.tensor_parallel import RowParallelLinear
+
+    case = Case("row", bias=False, group=models.start())
+    mc2.enable()
+    inner = RowParallelLinear.forward
+    with mock.patch.object(RowParallelLinear, "forward", lambda layer, input_: inner(layer, 2 * input_)):
+        assert_same(layer_of(case)(case.x)[0], 2 * case.expected)
+    assert paths() == {"pipelined"}
 
 
 @on_ranks(2)

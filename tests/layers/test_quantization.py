@@ -25,6 +25,10 @@ both = pytest.mark.parametrize("kind", ["column", "row"])
 formats = pytest.mark.parametrize("bits", ["int8", "fp8"])
 
 
+def dequantize(layer):
+    return layer.weight.float() * layer.weight_scale[:, None]
+
+
 def frozen(family="gpt", **options):
     return models.build(family, **options).requires_grad_(False)
 
@@ -201,9 +205,9 @@ def test_casting_a_quantized_model_leaves_its_values_and_scales(bits):
     models.start()
     model = mc2.quantize(frozen(), bits)
     layer = model.decoder.layers[0].mlp.linear_fc1
-    before = layer.mc2_parts.precision.dequantized()
+    before = dequantize(layer)
     model.bfloat16()
-    assert torch.equal(layer.mc2_parts.precision.dequantized(), before)
+    assert torch.equal(dequantize(layer), before)
     assert (layer.weight.itemsize, layer.bias.dtype) == (1, torch.bfloat16)
 
 
@@ -255,7 +259,7 @@ def test_the_state_dict_saves_and_loads_and_a_mismatch_is_an_error(bits, tmp_pat
 def test_a_sharded_checkpoint_moves_across_sizes(tmp_path):
     def dequantized(model):
         linears = [linear for linear in parallel_linears(model) if not linear.is_tied]
-        return {linear.name: linear.layer.mc2_parts.precision.dequantized() for linear in linears}
+        return {linear.name: dequantize(linear.layer) for linear in linears}
 
     kinds = {"gpt": "int8", "llama": "fp8", "moe": "int8"}
     models.start(tp=2)
