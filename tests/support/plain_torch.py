@@ -6,11 +6,13 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor import parallel as theirs
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from tests.support.pool import device
 
 
 def mesh_of(*shape, names=("tp",)):
+    _clear_sharding_prop_cache()  # it would hand out an equal mesh of an earlier test, whose groups are destroyed
     return init_device_mesh(device().type, shape or (dist.get_world_size(),), mesh_dim_names=names)
 
 

@@ -77,7 +77,7 @@ def test_what_the_styles_cannot_do_is_refused_before_the_module_changes():
         (nn.Embedding(4, 4), ours.ColwiseParallel(), r"not a torch\.nn\.modules\.sparse\.Embedding"),
         (Rounding(4, 4), ours.ColwiseParallel(), "has a forward of its own"),
         (nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), ours.RowwiseParallel(), "a computed weight"),
-        (Linear(), ours.ColwiseParallel(), r"not a \S+test_styles\S+Linear\. Name its base_layer"),
+        (Linear(), ours.ColwiseParallel(), r"not a \S+test_linears\S+Linear\. Name its base_layer"),
         (nn.Linear(4, 5), ours.ColwiseParallel(), "cannot split"),
         (nn.Linear(5, 4), ours.RowwiseParallel(), "cannot split"),
     ]:

@@ -1,0 +1,66 @@
+"""Column linears that read one input, run as one linear whose weight is theirs, one under the other."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mc2.autograd import passes
+from mc2.autograd.linear import Gradients
+from mc2.autograd.passes import COLUMN, LinearOptions
+from mc2.core.call import ParallelContext
+from mc2.ops.operands import checked_operands
+
+
+def column_linears(x: Tensor, weights: Sequence[Tensor], parallel: ParallelContext, dim: int) -> tuple[Tensor, ...]:
+    """An output for each weight, contiguous, with the sequence moved from dimension 0 to ``dim``."""
+    return _JointLinear.apply(x, LinearOptions(COLUMN, parallel), dim, *weights)
+
+
+def _joined(weights: Sequence[Tensor]) -> Tensor:
+    """``torch.cat(weights)``, which copies nothing if they already lie side by side in one storage."""
+    first = weights[0]
+    if all(weight.is_contiguous() for weight in weights) and all(
+        a.untyped_storage() is b.untyped_storage() and a.data_ptr() + a.nbytes == b.data_ptr()
+        for a, b in pairwise(weights)
+    ):
+        return first.as_strided((sum(map(len, weights)), first.shape[1]), (first.shape[1], 1))
+    return torch.cat([*weights])
+
+
+class _JointLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, options: LinearOptions, dim: int, *weights: Tensor) -> tuple[Tensor, ...]:
+        x, w = checked_operands(x, _joined(weights).t())
+        needs_input, _, _, *trains = ctx.needs_input_grad
+        keeps = any(trains) and not options.parallel.settings.all_gather_recomputation
+        out, gathered, _ = passes.forward(x, w, None, options, (), keeps and bool(ctx.next_functions))
+        # The weights are saved apart: a joined copy would outlive FSDP2's resharding.
+        ctx.save_for_backward(x if any(trains) and not keeps else gathered, *weights)
+        ctx.options, ctx.dim = options, dim
+        parts = out.movedim(0, dim).split([*map(len, weights)], -1)
+        outputs = tuple(part.clone(memory_format=torch.contiguous_format) for part in parts)
+        ctx.mark_non_differentiable(*(y for y, own in zip(outputs, trains, strict=True) if not (own or needs_input)))
+        ctx.set_materialize_grads(False)  # the weight of an unused output gets no gradient, not zeros
+        return outputs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        x, *weights = ctx.saved_tensors
+        needs_input, _, _, *trains = ctx.needs_input_grad
+        used = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        if not used:
+            return (None,) * len(ctx.needs_input_grad)
+        grad_input, grad_weight, _ = passes.backward(
+            torch.cat([grad.movedim(ctx.dim, 0) for grad in used.values()], -1),
+            x if any(trains[index] for index in used) else None,
+            _joined([weights[index] for index in used]) if needs_input else None,
+            ctx.options,
+        )
+        parts = () if grad_weight is None else grad_weight.split([len(weights[index]) for index in used])
+        found = dict(zip(used, parts, strict=False))
+        return grad_input, None, None, *(found.get(index) if own else None for index, own in enumerate(trains))
