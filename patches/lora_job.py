@@ -62,6 +62,7 @@ def apply_if_asked() -> None:
         wrapt.register_post_import_hook(functools.partial(_wrap_every_init, name, adapt), module)
     _wrap_once_imported("megatron.core.optimizer.optimizer", "MegatronOptimizer.__init__", check_targets)
     _wrap_once_imported("megatron.core.dist_checkpointing", "load", _load_base_or_resume)
+    _wrap_once_imported("megatron.training.checkpointing", "check_checkpoint_args", _check_resumed_arguments)
     for module in ("megatron.training.training", "mindspeed_llm.training.training"):
         _wrap_once_imported(module, "train", _train)
 
@@ -114,7 +115,7 @@ def _refuse_to_train_the_base(*_: Any) -> None:
 
 def _load_base_or_resume(load: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     """A base checkpoint has no adapters, so do not ask it for them. Any other must have just the job's."""
-    if not (options := _options()):
+    if not _options():
         return load(*args, **kwargs)
     wanted, folder = checkpoints.request(load, args, kwargs)
     if stored := {key for key in checkpoints.stored_keys(folder) if ".lora_" in key and "optimizer" not in key}:
@@ -134,10 +135,20 @@ def _load_base_or_resume(load: Callable[..., Any], _: Any, args: Any, kwargs: An
             for key in [key for key in entries if str(key).endswith(FACTORS)]:
                 del entries[key]
     state = load(*args, **kwargs)
-    alpha = getattr(state.get("args") if isinstance(state, dict) else None, "mc2_trained_alpha", options.alpha)
-    if stored and alpha != options.alpha:
-        raise RuntimeError(f"mc2: {folder} was trained with --mc2-lora-alpha {alpha}, not {options.alpha}. Give that.")
+    if stored and isinstance(state, dict):
+        _require_same_alpha(state.get("args"), folder)
     return state
+
+
+def _check_resumed_arguments(check: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    """``--ckpt-format torch``, which MindSpeed-LLM uses, never reaches ``dist_checkpointing.load``."""
+    _require_same_alpha(args[0], "the checkpoint")
+    return check(*args, **kwargs)
+
+
+def _require_same_alpha(stored_args: Any, source: str) -> None:
+    if (options := _options()) and (alpha := getattr(stored_args, "mc2_trained_alpha", options.alpha)) != options.alpha:
+        raise RuntimeError(f"mc2: {source} was trained with --mc2-lora-alpha {alpha}, not {options.alpha}. Give that.")
 
 
 def _train(train: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:

@@ -102,7 +102,7 @@ def _entries(cls: type, inherited: Mapping[str, Any]) -> dict[str, Any]:
         return (uncompiled if is_compiling() else enter)(layer, rules.beneath_ours(inherited["forward"]), args, kwargs)
 
     matmul = property(_matmul, lambda layer, value: vars(layer).update({_MATMUL: value}))
-    return {"forward": forward, _MATMUL: matmul} if has_norm else {"forward": forward}
+    return {"forward": forward, _MATMUL: matmul, "normalize": _normalize} if has_norm else {"forward": forward}
 
 
 @torch.compiler.disable
@@ -115,12 +115,16 @@ def _matmul(layer: Any) -> Callable[..., Tensor]:
     return rules.Entry(megatron.at_matmul, layer, current if rules.beneath_ours(current) is bound else bound)
 
 
+def _normalize(layer: Any, x: Tensor) -> Tensor:
+    return layer._layernorm(x) if layer.config.normalization == "LayerNorm" else layer._rmsnorm(x)
+
+
 def _norm_linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (refusal := _own_feature(layer)) is None:
         return forward(layer, *args, **kwargs)
     x = args[0] if args else kwargs["inp"]
     if parts_of(layer).adapter is not None:  # MindSpeed's code keeps its normalised input to itself
-        x = layer._layernorm(x) if layer.config.normalization == "LayerNorm" else layer._rmsnorm(x)
+        x = _normalize(layer, x)
     return _run(describe(layer), refusal, x, layer.weight, lambda: forward(layer, *args, **kwargs)[0])
 
 

@@ -10,10 +10,10 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mc2.autograd.in_place import add_product_
 from mc2.autograd.passes import LOCAL
 from mc2.core import patch_state
 from mc2.layers import megatron
@@ -34,7 +34,7 @@ class _Factors(NamedTuple):
         return F.linear(x, self.a)
 
     def up(self, call: LayerCall, out: Tensor, rider: Tensor) -> Tensor:
-        return torch.addmm(out.flatten(0, -2), rider.flatten(0, -2), self.b.t(), alpha=self.scale).view(out.shape)
+        return add_product_(out, rider, self.b, self.scale)
 
 
 def enter_all(stack: ExitStack) -> None:

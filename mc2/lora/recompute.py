@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+_OPTIONS = ("recompute_granularity", "recompute_norm", "recompute_activation_function")  # the last two are MindSpeed's
+
 
 def add_hooks(model: Module) -> None:
     from megatron.core.transformer.mlp import MLP
@@ -25,9 +27,10 @@ def remove_hooks(model: Module) -> None:
 
 def _require_input_gradient(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A recomputed region gets no backward pass unless its input needs a gradient. A frozen one does not."""
-    hidden = args[0] if args else kwargs.get("hidden_states")
-    recomputes = block.config.recompute_granularity and block.training and torch.is_grad_enabled()
-    if not recomputes or not isinstance(hidden, torch.Tensor) or hidden.requires_grad:
+    hidden: Any = args[0] if args else kwargs.get("hidden_states")
+    recomputes = any(getattr(block.config, option, None) for option in _OPTIONS)
+    is_frozen = isinstance(hidden, torch.Tensor) and not hidden.requires_grad
+    if not (recomputes and is_frozen and block.training and torch.is_grad_enabled()):
         return None
     hidden = hidden.detach().requires_grad_()
     return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})

@@ -144,12 +144,39 @@ def test_the_default_spec_with_adapters_equals_megatrons_layers_and_keeps_its_ke
 
 @on_ranks(2)
 @installed()
+def test_the_adapter_of_a_subclass_that_multiplies_by_itself_sees_the_norm():
+    class ByItself(classes()["norm"]):
+        def forward(self, inp):
+            return sys.modules[mindspeed_double.LINEARS].column(self, self._layernorm(inp), self.weight), self.bias
+
+    (plain, x), (layer, _) = (their_layer("norm", skip_bias_add=True) for _ in range(2))
+    layer.__class__ = ByItself
+    close(outcome(adapt(layer), x), outcome(adapt(plain), x))
+
+
+@on_ranks(2)
+@installed()
 def test_a_frozen_norm_linear_does_not_look_for_its_main_grad():
     layer, x = their_layer("norm")
     expected = outcome(adapt(layer), x)
     layer, x = their_layer("norm")
     layer.gradient_accumulation_fusion = True
     close(outcome(adapt(layer), x), expected)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("option", ["recompute_norm", "recompute_activation_function"])
+@installed()
+def test_mindspeeds_recompute_gets_an_input_that_needs_a_gradient(option):
+    """It keeps its inputs through autograd, which saves nothing for a frozen region."""
+    models.start()
+    model, needed = adapted(spec=default_spec()), []
+    first = model.decoder.layers[0].self_attention.linear_qkv
+    first.register_forward_pre_hook(lambda _, inputs: needed.append(inputs[0].requires_grad))
+    for is_on in (False, True):
+        setattr(model.config, option, is_on)
+        models.token_losses(model, models.tokens())
+    assert needed == [False, True]
 
 
 @on_ranks(2)

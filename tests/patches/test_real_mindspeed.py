@@ -1,0 +1,64 @@
+"""The real MindSpeed and MindSpeed-LLM on the torch_npu double, with and without mc2. See docs/ascend.md."""
+
+import os
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.real_mindspeed import LLM, LLM_LORA, MOCK_DATA, instruction_data, launch, with_adaptor
+
+
+def checkouts(variable, script):
+    """The folders that the variable lists, and the script from the first that has it."""
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable} to the folders of the checkouts")
+    folders = [Path(folder) for folder in os.environ[variable].split(os.pathsep)]
+    return folders, next(folder / script for folder in folders if (folder / script).exists())
+
+
+def assert_trains_alike(fused, stock):
+    assert len(stock.losses) == 5
+    assert fused.losses == pytest.approx(stock.losses, abs=3e-3)
+    assert fused.norms == pytest.approx(stock.norms, rel=1e-2, abs=2e-3)
+    assert "not fused" not in fused.printed
+
+
+def saving(folder):
+    return f"--save {folder} --save-interval 2"
+
+
+def from_step_2(folder):
+    (folder / "latest_checkpointed_iteration.txt").write_text("2")
+    return f"--load {folder}"
+
+
+def test_the_default_spec_is_fused_and_resumes(tmp_path):
+    folders, script = checkouts("MC2_TEST_MINDSPEED", "pretrain_gpt.py")
+    job = (folders, with_adaptor(script, tmp_path), MOCK_DATA)
+    fused = launch(*job, "--use-mc2", saving(tmp_path))
+    assert_trains_alike(fused, launch(*job))
+    # Nine linears, each with a transfer in both passes. The five column layers also gather their input again.
+    assert (fused.overlapped, fused.transfers) == (23, 23)
+    resumed = launch(*job, "--use-mc2", from_step_2(tmp_path))
+    assert resumed.norms == fused.norms[2:]
+
+
+def test_lora_fusion_is_fused_and_its_checkpoints_resume_without_mc2(tmp_path):
+    job = (*checkouts("MC2_TEST_MINDSPEED_LLM", "posttrain_gpt.py"), LLM, LLM_LORA, instruction_data(tmp_path))
+    fused = launch(*job, "--finetune --use-mc2", saving(tmp_path))
+    assert_trains_alike(fused, launch(*job, "--finetune"))
+    # The first layer's input needs no gradient, so its adapter's gradient travels alone.
+    assert (fused.overlapped, fused.transfers) == (17, 18)
+    resumed = launch(*job, from_step_2(tmp_path))
+    assert resumed.norms == pytest.approx(fused.norms[2:], rel=1e-2)
+
+
+def test_our_lora_flags_adapt_mindspeed_llms_default_spec(tmp_path):
+    job = (*checkouts("MC2_TEST_MINDSPEED_LLM", "posttrain_gpt.py"), LLM, instruction_data(tmp_path))
+    fused = launch(*job, f"--finetune --use-mc2 --mc2-lora-rank 8 --mc2-lora-save {tmp_path}/a", saving(tmp_path))
+    assert (fused.overlapped, fused.transfers) == (17, 18)
+    factors = [tensor for key, tensor in load_file(tmp_path / "a/adapter.safetensors").items() if "lora_B" in key]
+    assert [bool(factor.any()) for factor in factors] == [True] * 8
+    resumed = launch(*job, "--mc2-lora-rank 8", from_step_2(tmp_path))
+    assert resumed.norms == pytest.approx(fused.norms[2:], rel=1e-2)
