@@ -10,7 +10,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable
-from types import FrameType, MethodType, ModuleType, SimpleNamespace
+from types import MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ import wrapt
 from torch.jit._builtins import _register_builtin
 
 from mc2.core import patch_state
+
+from .without_cuda import is_megatrons
 
 _FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "empty_like")
 _PROPERTIES = SimpleNamespace(name="cpu", gcnArchName="cpu", major=8, minor=0, total_memory=0)
@@ -36,7 +38,6 @@ def apply() -> None:
         lambda record: not record.getMessage().startswith("CPU RNG state changed")
     )
     for name, hook in {
-        "megatron.core.transformer.moe.moe_utils": _patch_moe,
         "megatron.core.models.common.embeddings.rotary_pos_embedding": _patch_rope,
         "megatron.training.initialize": _patch_initialize,
     }.items():
@@ -87,13 +88,9 @@ class _NoMemory(dict[str, int]):
         return 0
 
 
-def _is_megatrons(caller: FrameType) -> bool:
-    return caller.f_globals.get("__name__", "").startswith(("megatron", "mindspeed"))
-
-
 def _manual_seed(seed: int) -> None:
     # Other code expects the CPU's generator to be left alone.
-    if _is_megatrons(sys._getframe(1)):
+    if is_megatrons(sys._getframe(1)):
         torch.default_generator.manual_seed(seed)
 
 
@@ -101,7 +98,7 @@ def _device_count() -> int:
     # Megatron and its scripts divide by the count. Installed libraries ask in order to choose a device.
     caller = sys._getframe(1)
     is_installed = re.search(r"\b(site|dist)-packages\b", caller.f_code.co_filename)
-    return int(not is_installed or _is_megatrons(caller) or caller.f_globals.get("__name__") == "__main__")
+    return int(not is_installed or is_megatrons(caller) or caller.f_globals.get("__name__") == "__main__")
 
 
 def _set_rng_state(new_state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
@@ -171,10 +168,6 @@ def _with_listed_splits(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
         return all_to_all(*args, **kwargs)
 
     return call
-
-
-def _patch_moe(module: ModuleType) -> None:
-    vars(module).setdefault("te_general_gemm", None)
 
 
 def _patch_rope(module: ModuleType) -> None:

@@ -6,7 +6,8 @@ Where MindSpeed's adaptor is loaded, this is left to it. Nothing here imports Me
 import functools
 import os
 import re
-from types import ModuleType
+import sys
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -32,13 +33,19 @@ def apply() -> None:
     wrapt.register_post_import_hook(_skip_kernel_build, "megatron.legacy.fused_kernels")
 
 
+def is_megatrons(caller: FrameType) -> bool:
+    return caller.f_globals.get("__name__", "").startswith(("megatron", "mindspeed"))
+
+
 def _name_tensor_types_as_cudas() -> None:
     """Megatron's optimizers sort parameters by names such as torch.cuda.FloatTensor."""
     type_of = torch.Tensor.type
 
     def type_(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = type_of(self, *args, **kwargs)
-        return re.sub(r"^torch\.(npu\.|cuda\.)?", "torch.cuda.", result) if isinstance(result, str) else result
+        if isinstance(result, str) and is_megatrons(sys._getframe(1)):
+            return re.sub(r"^torch\.(npu\.|cuda\.)?", "torch.cuda.", result)
+        return result
 
     torch.Tensor.type = type_  # type: ignore[method-assign, assignment]
 

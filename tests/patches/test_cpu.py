@@ -31,6 +31,7 @@ def test_torch_still_knows_its_own_functions():
     with torch.device("meta"):
         made = (torch.empty(2), torch.tensor([1]), torch.randint(3, (2,)), torch.nn.Linear(2, 2).weight)
     assert all(tensor.is_meta for tensor in made)
+    assert torch.ones(1).type(torch.tensor([1]).type()).dtype == torch.int64
     assert torch.jit.script(six)(torch.ones(2)).tolist() == [6, 6]
     assert torch.nn.LazyLinear(2).to(torch.float64).weight.dtype == torch.float64  # a subclass with a table
     for duplicate in (copy.copy, copy.deepcopy, lambda function: pickle.loads(pickle.dumps(function))):

@@ -28,7 +28,7 @@ assert torch.npu.get_device_properties(0).major is torch.npu.get_device_capabili
 assert torch.cuda.get_device_properties(torch.device("cuda:0")).major == torch.cuda.get_device_capability()[0] == 8
 assert torch.cuda.get_device_properties(0).name == "Ascend910B3"
 assert os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
-assert torch.ones(1, device="cuda").type() == "torch.cuda.FloatTensor"
+assert eval("x.type()", {"__name__": "megatron.core", "x": torch.ones(1, device="cuda")}) == "torch.cuda.FloatTensor"
 torch.cuda.nvtx.range_push("step")
 
 fusions = dict.fromkeys(["masked_softmax_fusion", "apply_rope_fusion", "gradient_accumulation_fusion"], True)
