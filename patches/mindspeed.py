@@ -1,36 +1,25 @@
-"""Living with MindSpeed: let its adaptor load first, and never stack on a feature of its that we would bypass."""
+"""Living with MindSpeed: let its adaptor load first, and never stack on a fusion of its own."""
 
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
+from mc2.core.config import current_settings
+
 _ADAPTORS = ("mindspeed.megatron_adaptor", "mindspeed_llm", "megatron_adaptor")
 
-_FUSES = "fuses the same linears"
-_BYPASSED = "changes the linears in a way that mc2 would bypass"
-_CONFLICTS = {
-    "--use-ascend-mc2": _FUSES,
-    "--use-ascend-coc": _FUSES,
-    "--unaligned-linear": _BYPASSED,
-    "--swap-attention": _BYPASSED,
-    "--recompute-in-bubble": _BYPASSED,
-    "--recompute-in-advance": _BYPASSED,
-    "--moe-fb-overlap": _BYPASSED,
-    "--qat-scheme": _BYPASSED,
+# Each flag, and the package of the layers that it puts in place of Megatron's.
+_RIVALS = {"--use-ascend-mc2": "mc2_feature", "--use-ascend-coc": "coc_feature"}
+# An adapter makes a transfer of its own beside a layer that falls back.
+_NOT_WITH_LORA = {
+    "--unaligned-linear": "splits the sequence unevenly",
+    "--moe-fb-overlap": "would drop the input gradient of a shared expert's adapter",
 }
-# A word in the name of the module that a patch comes from, and the flags that apply that patch.
-_FLAGS_OF_MODULE = {
-    "mc2": ("--use-ascend-mc2",),
-    "coc": ("--use-ascend-coc",),
-    "unaligned": ("--unaligned-linear",),
-    "fb_overlap": ("--moe-fb-overlap",),
-    "qat": ("--qat-scheme",),
-    "memory": ("--swap-attention", "--recompute-in-bubble", "--recompute-in-advance"),
-}
+_BYPASSING = ("--tp-2d", "--lu-lora-final-layer-index")
 
 
 def is_installed() -> bool:
@@ -59,9 +48,7 @@ def after_megatron_and_adaptor(action: Callable[[], None]) -> None:
 
 def refuse_options(options: Any) -> None:
     """``options`` is parsed arguments, or a Megatron config, into which MindSpeed copies them."""
-    for flag in _CONFLICTS:
-        if getattr(options, flag[2:].replace("-", "_"), None):
-            raise _conflict((flag,))
+    refuse_flags([flag for flag in (*_RIVALS, *_NOT_WITH_LORA) if _is_set(options, flag)])
 
 
 def refuse_alias(args: Any) -> None:
@@ -74,40 +61,33 @@ def refuse_alias(args: Any) -> None:
 
 
 def refuse_flags(argv: list[str]) -> None:
-    for word in argv:
-        if (flag := word.partition("=")[0]) in _CONFLICTS:
-            raise _conflict((flag,))
+    for flag in (word.partition("=")[0] for word in argv):
+        if flag in _RIVALS:
+            raise _rival(flag)
+        if flag in _NOT_WITH_LORA and current_settings().lora_rank is not None:
+            raise RuntimeError(f"mc2: MindSpeed's {flag} {_NOT_WITH_LORA[flag]}. Drop {flag}, or drop --mc2-lora-rank.")
 
 
 def refuse_conflicts(layers: ModuleType) -> None:
     """Look at what is patched, which also catches features that were turned on in code."""
-    for name in _origins(layers):
-        if _top(name) in ("mindspeed", "mindspeed_llm", "megatron_adaptor"):
-            flags = next((flags for word, flags in _FLAGS_OF_MODULE.items() if word in name), tuple(_CONFLICTS))
-            raise _conflict(flags, f" (its patch is in {name})")
-
-
-def _origins(layers: ModuleType) -> Iterator[str]:
-    """The modules that define the code that a fused call would skip."""
     for name in ("ColumnParallelLinear", "RowParallelLinear"):
         origin = getattr(getattr(layers, name, None), "__module__", "")
-        # MindSpeed-LLM also subclasses the layers for reasons of its own, which still reach mc2.
-        if any(word in origin for word in _FLAGS_OF_MODULE):
-            yield origin
-    for name in ("LinearWithGradAccumulationAndAsyncCommunication", "LinearWithFrozenWeight"):
-        for method in ("forward", "backward"):
-            function = getattr(getattr(layers, name, None), method, None)
-            while function is not None:
-                # wraps() copies __module__ from the original, but a function's globals are its own.
-                yield getattr(function, "__globals__", {}).get("__name__", "")
-                yield getattr(function, "__module__", "")
-                function = getattr(function, "__wrapped__", None)
+        for flag, package in _RIVALS.items():
+            if package in origin.split("."):
+                raise _rival(flag, f" (its patch is in {origin})")
 
 
-def _conflict(flags: tuple[str, ...], evidence: str = "") -> RuntimeError:
-    named = " or ".join(flags)
-    reason = _CONFLICTS[flags[0]] + evidence
-    return RuntimeError(f"mc2: MindSpeed's {named} {reason}. Drop {named}, or drop --use-mc2.")
+def bypassing_flag(options: Any) -> str | None:
+    """A flag under which MindSpeed multiplies by the linears' weights in code of its own."""
+    return next((flag for flag in _BYPASSING if _is_set(options, flag)), None)
+
+
+def _is_set(options: Any, flag: str) -> bool:
+    return bool(getattr(options, flag[2:].replace("-", "_"), None))
+
+
+def _rival(flag: str, evidence: str = "") -> RuntimeError:
+    return RuntimeError(f"mc2: MindSpeed's {flag} fuses the same linears{evidence}. Drop {flag}, or drop --use-mc2.")
 
 
 def _top(module_name: str) -> str:

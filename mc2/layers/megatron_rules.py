@@ -20,6 +20,12 @@ ONE_RANK = "the tensor-parallel size is 1; set --tensor-model-parallel-size to 2
 _NO_TRANSFER_HERE = "the layer's caller makes the transfer, or sequence parallelism is switched off on it"
 ALREADY_HIDDEN = "without --sequence-parallel, Megatron already hides this all-reduce behind the weight gradient"
 REPLACED = "another package has replaced the layer's matmul or its forward"
+_SHARED_EXPERT = "MindSpeed's --moe-fb-overlap makes the shared expert's transfers itself"
+_UNALIGNED = "MindSpeed's --unaligned-linear splits the sequence unevenly"
+_QAT = "MindSpeed's --qat-scheme quantizes the weight inside Megatron's matmul"
+# MindSpeed's patches to Megatron's autograd function that a fused call does without. The first keeps main_grad
+# through saved-tensor hooks, as mc2 does. The second puts off the weight gradient, which mc2 computes at once.
+_DISPENSABLE = ("mindspeed.core.memory.common", "mindspeed.core.transformer.moe.moe_feature.fb_overlap.modules.layers")
 
 REQUIRED = {"input", "weight", "bias", "gradient_accumulation_fusion", "allreduce_dgrad", "sequence_parallel"}
 _KNOWN_OPTIONS = REQUIRED | {"tp_group", "grad_output_buffer", "wgrad_deferral_limit", "async_grad_allreduce"}
@@ -83,9 +89,12 @@ def column_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, 
         value, default = options[name], defaults(stock).get(name, inspect.Parameter.empty)
         is_default = value is default or (isinstance(value, int | float | str) and value == default)
         if not is_default and not (name == "output_dtype" and value == options["input"].dtype):
-            return _in_use(name)
+            return _why_patched() or _in_use(name)
     if layer is not None and not _is_megatrons(stock):
-        return REPLACED
+        return _why_patched() or REPLACED
+    # It swaps this function for the length of the call, and takes the input gradient from Megatron's backward.
+    if "fb_overlap" in torch.distributed._all_gather_base.__module__:
+        return _SHARED_EXPERT
     return operand_refusal(options["weight"], options["bias"])
 
 
@@ -158,6 +167,29 @@ def operand_refusal(weight: Tensor, bias: Tensor | None) -> str | None:
     invariant = sys.modules.get("megatron.core.transformer.custom_layers.batch_invariant_kernels")
     if invariant is not None and invariant.is_batch_invariant_mode_enabled():
         return "batch-invariant mode is on"
+    return _why_patched()
+
+
+def _why_patched() -> str | None:
+    """Whether another package has changed the code that a fused call would skip."""
+    layers = sys.modules[LAYERS]
+    trainable, frozen = layers.LinearWithGradAccumulationAndAsyncCommunication, layers.LinearWithFrozenWeight
+    return _why_changed(
+        layers.RowParallelLinear, trainable.forward, trainable.backward, frozen.forward, frozen.backward
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _why_changed(row_class: type, *passes: Any) -> str | None:
+    if "unaligned_layers" in row_class.__module__:
+        return _UNALIGNED
+    for function in passes:
+        while function is not None:
+            # wraps() copies __module__ from the original, but a function's globals are its own.
+            home = getattr(function, "__globals__", {}).get("__name__", "")
+            if not home.startswith(("megatron.", "torch.", *_DISPENSABLE)):
+                return _QAT if ".qat." in home else f"{home or 'another package'} has changed Megatron's matmul"
+            function = getattr(function, "__wrapped__", None)
     return None
 
 

@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import mc2
+from mc2.patches import mindspeed
 from tests.support import models
-from tests.support.layers import TRAINABLE, layer_of
+from tests.support.layers import TRAINABLE, assert_as_stock, layer_of
 from tests.support.pool import on_ranks
 from tests.support.unsharded import Case
 
@@ -39,6 +40,7 @@ def wrap(function):
         return function(*args)
     return wrapper
 """
+FB_OVERLAP = "mindspeed.core.transformer.moe.moe_feature.fb_overlap.modules"
 
 
 @contextlib.contextmanager
@@ -80,28 +82,83 @@ def test_a_layer_that_binds_megatrons_function_by_name_is_fused(trains):
     [
         ("mindspeed.core.tensor_parallel.mc2_feature.adaptor", "--use-ascend-mc2"),
         ("mindspeed.core.tensor_parallel.coc_feature.adaptor", "--use-ascend-coc"),
-        ("mindspeed.core.tensor_parallel.unaligned_layers.adaptor", "--unaligned-linear"),
-        ("mindspeed.core.memory.common", "--swap-attention"),
-        ("mindspeed.core.transformer.moe.moe_feature.fb_overlap.modules", "--moe-fb-overlap"),
-        ("mindspeed.core.qat.layers", "--qat-scheme"),
     ],
 )
 @pytest.mark.parametrize("patched_first", [True, False])
-def test_a_patch_that_would_be_bypassed_is_refused_by_its_flag(home, flag, patched_first):
+def test_a_rival_fusion_is_refused_by_its_flag(home, flag, patched_first):
     from megatron.core.tensor_parallel import layers
 
     layer = layer_of(Case("row", group=models.start()))
-    function = layers.LinearWithGradAccumulationAndAsyncCommunication
+    subclass = type("Theirs", (layers.RowParallelLinear,), {"__module__": home})
+    if not patched_first:
+        mc2.enable()
+    with mock.patch.object(layers, "RowParallelLinear", subclass), pytest.raises(RuntimeError, match=f"Drop {flag}"):
+        mc2.enable() if patched_first else torch.nn.Module().add_module("linear_fc2", layer)
+
+
+@pytest.mark.megatron
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize(
+    ("home", "falls_back", "reason"),
+    [
+        ("mindspeed.core.memory.common", (), ""),
+        (f"{FB_OVERLAP}.layers", (), ""),
+        (f"{FB_OVERLAP}.shared_experts", ("column",), "--moe-fb-overlap"),
+        ("mindspeed.core.tensor_parallel.unaligned_layers.adaptor", ("column", "row"), "--unaligned-linear"),
+        ("mindspeed.core.qat.layers", ("column", "row"), "--qat-scheme"),
+        ("unheard_of", ("column", "row"), "unheard_of has changed"),
+    ],
+)
+def test_another_patch_is_worked_beside_or_given_its_layers(home, falls_back, reason):
+    from megatron.core.tensor_parallel import layers
+
+    group, function = models.start(), layers.LinearWithGradAccumulationAndAsyncCommunication
+    theirs = type("Theirs", (layers.RowParallelLinear,), {"__module__": home})
     with module_of(home, WRAPPER) as module:
         if home.endswith("adaptor"):
-            subclass = type("Theirs", (layers.RowParallelLinear,), {"__module__": home})
-            patch = mock.patch.object(layers, "RowParallelLinear", subclass)
+            patch = mock.patch.object(layers, "RowParallelLinear", theirs)
+        elif home.endswith("shared_experts"):
+            patch = mock.patch.object(torch.distributed, "_all_gather_base", eval("lambda: None", vars(module)))
         else:
             patch = mock.patch.object(function, "backward", staticmethod(module.wrap(function.backward)))
-        if not patched_first:
-            mc2.enable()
-        with patch, pytest.raises(RuntimeError, match=f"Drop {flag}"):
-            mc2.enable() if patched_first else torch.nn.Module().add_module("linear_fc2", layer)
+        for kind in ("column", "row"):
+            layer = layer_of(case := Case(kind, group=group))
+            with patch:
+                assert_as_stock(layer, case.x, fused=kind not in falls_back)
+            assert reason in mc2.report(reset=True)[0].reason or kind not in falls_back
+
+
+@pytest.mark.megatron
+@on_ranks(2, cpu_only=True)
+def test_saved_tensors_may_be_swapped_out():
+    """As --swap-attention does: each comes back only once, and a weight comes back without its main_grad."""
+    models.start()
+    model, saved = models.build(), []
+    expected = models.gradients(model, models.tokens())
+    mc2.enable()
+
+    def pack(tensor):
+        saved.append(box := [tensor.detach().clone()])
+        return box
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, list.pop):
+        for name, parameter in model.named_parameters():
+            if "linear_" in name and name.endswith("weight"):
+                parameter.main_grad = torch.zeros_like(parameter)
+                model.get_submodule(name.removesuffix(".weight")).gradient_accumulation_fusion = True
+        found = models.gradients(model, models.tokens())
+    found |= {name: p.main_grad for name, p in model.named_parameters() if hasattr(p, "main_grad")}
+    models.assert_agree(found, expected)
+    assert mc2.report().fused_calls and saved
+
+
+@pytest.mark.parametrize("flag", ["--unaligned-linear", "--moe-fb-overlap"])
+def test_a_flag_that_would_break_an_adapter_is_refused_only_with_lora(flag):
+    options = argparse.Namespace(swap_attention=True, recompute_in_bubble=True, **{flag[2:].replace("-", "_"): True})
+    mindspeed.refuse_options(options)
+    mc2.turbo_config.lora_rank = 2
+    with pytest.raises(RuntimeError, match=f"Drop {flag}, or drop --mc2-lora-rank"):
+        mindspeed.refuse_options(options)
 
 
 @pytest.mark.parametrize("theirs_first", [True, False])
