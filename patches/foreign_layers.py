@@ -10,9 +10,9 @@ from mc2.core.log import warn_once
 from mc2.layers.hosts import host_of
 
 from . import mindspeed
+from .bypasses import advice
 
 _LINEAR_SLOTS = ("linear_qkv", "linear_q", "linear_kv", "linear_proj", "linear_fc1", "linear_fc2")
-_WITHOUT_TE = " Add --spec mc2.spec gpt_layer_spec, or --transformer-impl local."
 
 
 def apply(stack: ExitStack, layers: ModuleType) -> None:
@@ -31,10 +31,9 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
         if not (host or hasattr(layer, "_linear_forward_impl") or isinstance(layer, Linear)) and hasattr(
             layer, "config"
         ):
-            kind = type(layer).__name__
             warn_once(
-                f"{kind} ({name}) is not one of Megatron's own linears, so it is not fused."
-                + _WITHOUT_TE * ("TE" in kind)
+                f"{type(layer).__name__} ({name}) is not one of Megatron's own linears, so it is not fused."
+                + advice(layer, parent)
             )
 
     stack.callback(register_module_module_registration_hook(notice).remove)

@@ -1,4 +1,4 @@
-"""Follows a job while mc2 is enabled, to log the report once and to run ``--mc2-profile``."""
+"""Follows a job while mc2 is enabled, to log the report and any bypassed linears once, and to run ``--mc2-profile``."""
 
 import atexit
 import concurrent.futures.process  # noqa: F401 (its exit hook must be older than ours, to run after it)
@@ -15,6 +15,8 @@ from mc2.core.log import global_rank, logger, warn_once
 from mc2.ops.profiling import profile
 from mc2.ops.reporting import has_seen_a_call, report
 
+from .bypasses import Bypasses
+
 WITHOUT_SEQUENCE_PARALLEL = (
     "sequence parallelism is off, so only the all-reduces of row layers and frozen column layers are overlapped. "
     "Add --sequence-parallel to fuse every linear."
@@ -27,11 +29,13 @@ class Watcher:
         self._optimizer: int | None = None
         self._profile: ExitStack | None = None
         self._rank = global_rank()
+        self._bypasses = Bypasses()
         self._hook = register_optimizer_step_post_hook(self._after_step)
         atexit.register(self._at_exit)
 
     def close(self) -> None:
         self._hook.remove()
+        self._bypasses.close()
         atexit.unregister(self._at_exit)
         self._end_profile()
 
@@ -44,6 +48,7 @@ class Watcher:
         settings = current_settings()
         if self._steps == 1:
             self._log_report()
+            self._bypasses.warn()
             if settings.profile is not None:
                 self._profile = ExitStack()
                 self._profile.enter_context(profile(settings.profile))
@@ -59,6 +64,8 @@ class Watcher:
             self._log_report()
             if current_settings().profile is not None:
                 logger.warning("no profile was written: it starts after the first optimizer step, and none ran.")
+        if not crashed:
+            self._bypasses.warn()
 
     def _end_profile(self) -> None:
         if self._profile is not None:

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from mc2.autograd import passes
 from mc2.autograd.passes import Layout, LinearOptions
 from mc2.backends.matmul import Product
+from mc2.core import patch_state
 from mc2.core.call import GATHER, ParallelContext
 from mc2.ops.operands import checked_operands
 from mc2.ops.operations import move
@@ -55,6 +56,8 @@ def save_and_forward(
     """The forward of a Function whose first arguments are the input, the weight and the bias."""
     x, w = checked_operands(x, weight.t() if weight.dim() == 2 else weight, bias, options.precision is not None)
     trains = not frozen and ctx.needs_input_grad[1]
+    if patch_state.reached is not None:
+        patch_state.reached.add(id(weight))
     ctx.options = options
     # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
     ctx.fused_into = weight if options.fusion and trains and weight.is_leaf else None

@@ -19,6 +19,9 @@ linear_wrappers: dict[str, Any] = {}
 applied_for_good: set[str] = set()
 """The names of the device patches in place. They last as long as the process."""
 
+reached: set[int] | None = None
+"""The ids of the layers and weights whose calls have come to mc2. None except while the first step is watched."""
+
 _ABSENT = object()
 
 

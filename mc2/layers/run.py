@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from mc2.autograd.linear import Recipe, carry, linear
 from mc2.autograd.passes import LOCAL, Layout, LinearOptions, Precision
+from mc2.core import patch_state
 from mc2.core.call import REFERENCE, ParallelContext
 from mc2.core.config import current_settings
 from mc2.ops.operations import record_unfused
@@ -69,6 +70,8 @@ def run(
     ``update`` is another package's adapter, for a layer that has none of mc2's.
     """
     module, layout, group, fusion, refusal, exposed, inference = call
+    if patch_state.reached is not None:
+        patch_state.reached.update((id(module), id(weight)))
     precision, adapter = parts = parts_of(module)
     if parts is not NO_PARTS:
         if weight is module.weight:
