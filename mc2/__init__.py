@@ -18,6 +18,7 @@ from mc2.layers.quantization import quantize
 from mc2.ops.operations import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from mc2.ops.profiling import profile
 from mc2.ops.reporting import report
+from mc2.patches.activation import activate
 from mc2.patches.switch import disable, enable, initialize_cfg_from_args
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "ColumnSeqParallelLinearWithFrozenWeight",
     "RowSeqParallelLinear",
     "RowSeqParallelLinearWithFrozenWeight",
+    "activate",
     "add_arguments",
     "all_gather_matmul",
     "column_parallel_linear",

@@ -3,12 +3,14 @@
 import argparse
 import os
 import runpy
+import shlex
 import sys
 
 import mc2
-from mc2.core.arguments import settings_from
+from mc2.cli import startup
+from mc2.core.arguments import FLAGS_VARIABLE, flags_from
 from mc2.core.log import global_rank, logger
-from mc2.patches import device, lora_job, mindspeed
+from mc2.patches import activation, device
 
 
 def main(argv: list[str]) -> int:
@@ -21,35 +23,34 @@ def main(argv: list[str]) -> int:
         return 0
     as_module = rest[:1] == ["-m"]
     _check(parser, script_argv := rest[as_module:], as_module)
-    settings = settings_from(args)
     try:
-        mc2.turbo_config.update(**settings)
-    except ValueError as error:
+        args = args if flags_from(args) else activation.inherited_flags()
+        activation.configure(args, script_argv)
+    except (ValueError, RuntimeError) as error:
         parser.exit(2, f"{error}\n")
-    if "lora_rank" not in settings and any(name.startswith("lora_") for name in settings):
-        parser.error("the --mc2-lora-* flags do nothing without --mc2-lora-rank. Add it, or drop them.")
-    if args.use_mc2:
-        try:
-            mindspeed.refuse_flags(script_argv)
-        except RuntimeError as error:
-            parser.exit(2, f"{error}\n")
-    elif settings and global_rank() == 0:
-        logger.warning("nothing is fused, because the --mc2-* flags came without --use-mc2. Add --use-mc2.")
 
     sys.argv = script_argv
+    _pass_on(args)
     device.adapt_script()
-    lora_job.apply_if_asked()
-    if args.use_mc2:
-        mindspeed.after_megatron_and_adaptor(mc2.enable)
+    activation.start(args)
+    children_before = os.times().children_user
     if as_module:
         sys.path[0] = os.getcwd()
         runpy.run_module(script_argv[0], run_name="__main__", alter_sys=True)
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(script_argv[0]))
         runpy.run_path(script_argv[0], run_name="__main__")
-    if args.use_mc2 and "megatron.core" not in sys.modules and global_rank() == 0:
+    is_launcher = os.times().children_user > children_before
+    if args.use_mc2 and "megatron.core" not in sys.modules and not is_launcher and global_rank() == 0:
         logger.warning("no layer was fused, because %s never imported megatron.core.", script_argv[0])
     return 0
+
+
+def _pass_on(args: argparse.Namespace) -> None:
+    """To the interpreters that the script starts, and to theirs."""
+    ours = os.path.dirname(os.path.abspath(startup.__file__))
+    os.environ[FLAGS_VARIABLE] = shlex.join(flags_from(args))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (ours, os.environ.get("PYTHONPATH"))))
 
 
 def _parser() -> argparse.ArgumentParser:

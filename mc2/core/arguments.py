@@ -13,6 +13,7 @@ from typing import Any
 from mc2.core.config import SWITCH, Kind, Settings
 
 USE_FLAG = "--use-mc2"
+FLAGS_VARIABLE = "MC2_FLAGS"
 # Documents and chat programs turn -- into a dash.
 _MEANT_FOR_MC2 = re.compile(r"[-\u2010-\u2015]+(no[-_]?)?(use[-_]?mc2|mc2[-_])", re.IGNORECASE)
 _LINEAR_NAME = re.compile(r"(?!-)[^/]*(linear|proj|output_layer|mlp|attention)[^/]*")
@@ -88,6 +89,15 @@ def settings_from(args: argparse.Namespace) -> dict[str, Any]:
     """The settings whose flags were given."""
     given = {field.name: getattr(args, "mc2_" + field.name, None) for field in dataclasses.fields(Settings)}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def flags_from(args: argparse.Namespace) -> list[str]:
+    """mc2's flags, as they would parse to ``args`` again."""
+    words = [USE_FLAG] * args.use_mc2
+    for name, value in settings_from(args).items():
+        flag = flag_of(name)
+        words.append(flag if value is True else f"--no-{flag[2:]}" if value is False else f"{flag}={value}")
+    return words
 
 
 def converter(kind: Kind) -> Callable[[str], Any]:

@@ -21,12 +21,14 @@ def losses(result):
 @pytest.mark.megatron
 def test_the_flag_fuses_a_script_that_has_never_heard_of_it(tmp_path):
     stock, _ = run_as_ranks(2, [*MC2, "run", SCRIPT])
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone", "--local-addr", "127.0.0.1"]
     flags = ["--use-mc2", "--mc2-chunks=3", "--mc2-profile", tmp_path, "--mc2-profile-steps", "2"]
-    fused = run([*torchrun, "-m", "mc2", "run", SCRIPT, *flags, "--steps", "5"])
+    # The flags go to a launcher, and reach the ranks as they would from any script that starts its own.
+    fused = run([*MC2, "run", *torchrun, SCRIPT, *flags, "--steps", "5"])
     assert losses(fused) == pytest.approx(losses(stock), rel=1e-5)
     assert "mc2:" not in stock.stderr
     assert fused.stderr.count("mc2: on rank 0") == 1
+    assert "never imported" not in fused.stderr and "bypassed" not in fused.stderr
     assert " x3)" in fused.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["rank0.json", "rank1.json"]
     assert re.search(r"all_gather_matmul 256x128x192 .*\)\s+4\s", fused.stdout)  # two layers, two steps
@@ -45,16 +47,26 @@ def test_a_job_that_cannot_be_fused_is_told_the_mend(world, flags, message):
     assert re.search(message, result.stderr)
 
 
-def test_a_script_sees_its_own_arguments_folder_and_exit_status(tmp_path):
+def test_a_script_keeps_its_arguments_folder_and_exit_status_and_its_child_stays_light(tmp_path):
     (tmp_path / "neighbour.py").write_text("")
     script = tmp_path / "my script.py"
-    script.write_text("import sys, neighbour\nprint(__name__, sys.argv[1:], 'megatron' in sys.modules)\nsys.exit(7)")
+    (tmp_path / "sitecustomize.py").write_text("mine = True")
+    child = (
+        "import os, sys, sitecustomize\n"
+        "print(sitecustomize.mine, {'torch', 'mc2'} & set(sys.modules), os.environ['MC2_FLAGS'])"
+    )
+    script.write_text(
+        "import subprocess, sys, neighbour\n"
+        "print(__name__, sys.argv[1:], 'megatron' in sys.modules, flush=True)\n"
+        f"subprocess.run([sys.executable, '-c', {child!r}])\n"
+        "sys.exit(7)"
+    )
     words = ["--use", "a $b; 'c'", "-h", "--mc", "", "--", "-1"]
     before = ["--mc2-lora-rank", "2", "--mc2-lora-targets", "linear_qkv", "linear_proj"]
-    result = run(
-        [*MC2, "run", *before, script, words[0], "--use-mc2", words[1], "--no-mc2-all-gather-recomputation", *words[2:]]
-    )
-    assert (result.returncode, result.stdout) == (7, f"__main__ {words} False\n")
+    recompute = "--no-mc2-all-gather-recomputation"
+    result = run([*MC2, "run", *before, script, words[0], "--use-mc2", words[1], recompute, *words[2:]], [tmp_path])
+    passed_on = f"--use-mc2 {recompute} --mc2-lora-rank=2 --mc2-lora-targets=linear_qkv,linear_proj"
+    assert (result.returncode, result.stdout) == (7, f"__main__ {words} False\nTrue set() {passed_on}\n")
 
 
 def test_layers_that_bypass_megatrons_are_named(tmp_path):
@@ -103,4 +115,4 @@ def test_importing_and_enabling_mc2_leave_torch_alone():
         "import mc2; assert not {'megatron', 'torch_npu'} & set(sys.modules)\n"
         "mc2.enable(); assert before == (torch.cuda.current_device, torch.empty)"
     )
-    succeeded(run([sys.executable, "-c", program], TORCH_DEVICE_BACKEND_AUTOLOAD="0"))
+    succeeded(run([sys.executable, "-c", program], TORCH_DEVICE_BACKEND_AUTOLOAD="0", MC2_FLAGS="--use-mc2"))
