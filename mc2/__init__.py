@@ -12,6 +12,7 @@ from mc2.autograd.functions import (
     column_parallel_linear,
     row_parallel_linear,
 )
+from mc2.autograd.loss import linear_cross_entropy
 from mc2.core.arguments import add_arguments
 from mc2.core.config import turbo_config
 from mc2.layers.quantization import quantize
@@ -35,6 +36,7 @@ __all__ = [
     "disable",
     "enable",
     "initialize_cfg_from_args",
+    "linear_cross_entropy",
     "lora",
     "matmul_all_reduce",
     "matmul_reduce_scatter",

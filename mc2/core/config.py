@@ -70,6 +70,9 @@ class Settings:
     all_gather_recomputation: bool = _setting(
         True, SWITCH, "Keep a column layer's input shard and gather it again in backward. Off keeps the gathered input."
     )
+    fused_loss: bool = _setting(
+        False, SWITCH, "Compute a GPT's output layer and loss together, without ever holding all the logits."
+    )
     check: int = _setting(
         0, at_least(0), "Compare the first N calls of each shape with the reference, and stop if they differ."
     )

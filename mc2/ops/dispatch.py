@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from mc2.backends import ascend_limits, matmul, pipelined, reference, schedules
+from mc2.backends import TRANSFERS, ascend_limits, matmul, pipelined, reference, schedules
 from mc2.backends.exchange import Wait
 from mc2.backends.matmul import Product
+from mc2.backends.pieces import Consume, Piece
 from mc2.core import ranges
 from mc2.core.call import ASCEND, MATMUL, REFERENCE, BackendPlan, OverlappedWork, ParallelContext, SharedCall
 from mc2.core.config import Settings
@@ -52,6 +53,27 @@ def multiply(
     if checked:
         checking.compare_product(call, plan, x.to(call.dtype), w.to(call.dtype), riders, product)
     return product
+
+
+def gather(call: SharedCall, parallel: ParallelContext, x: Tensor, consume: Consume) -> Tensor | None:
+    """A gather with any other step, and its rows if the call keeps them. It is not tuned.
+
+    The step is the same on every path, so the check compares the rows that it was given.
+    """
+    plan, checked = _prepare(call, parallel)
+    given = x.new_zeros(call.rows, x.shape[1]) if checked else None
+
+    def step(piece: Piece, rows: Tensor, riders: Sequence[Tensor]) -> None:
+        if given is not None:
+            piece.copy(given, rows)
+        consume(piece, rows, riders)
+
+    with ranges.whole_call(call, plan):
+        kept = TRANSFERS[plan.backend].gather(call, plan, x, step, ()).rows
+    if given is not None:
+        for rows in (given,) if kept is None else (given, kept):
+            checking.compare_moved(call, plan, x, rows)
+    return kept
 
 
 @contextmanager

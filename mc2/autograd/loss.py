@@ -1,0 +1,235 @@
+"""The output layer with its loss, as one Function that holds a block of the logits at a time.
+
+Forward also multiplies each block's softmax by the weight, so the input's gradient is a rescaling and a transfer.
+Only a trainable weight needs the logits again. It takes them by blocks of the vocabulary, so that each row of its
+gradient is one product over all tokens, rounded once.
+
+The label's own probability stays out of the sums. Near 1, subtracting it afterwards would leave only rounding errors.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mc2.autograd.linear import Gradients
+from mc2.autograd.passes import COLUMN, LinearOptions
+from mc2.autograd.weight_grad import weight_gradient
+from mc2.backends.matmul import multiply
+from mc2.backends.pieces import Piece, piece_of
+from mc2.core.call import GATHER, REFERENCE, ParallelContext, SharedCall
+from mc2.ops import dispatch
+from mc2.ops.operands import Group, checked_operands, parallel_context
+from mc2.ops.operations import as_matrix, move, moving, record_unfused, shards_of
+
+# The most logits in a block.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**23, 2**27
+_LEAST_BLOCKS, _ALIGNMENT = 8, 128
+# What a token's softmax adds up to in the matmul. At 1, a large vocabulary would underflow float16.
+_SOFTMAX_SUM = 256
+
+
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, labels: Tensor, *, group: Group, gradient_accumulation_fusion: bool = False
+) -> Tensor:
+    """Each token's fp32 loss, as Megatron's output layer and vocabulary-parallel cross entropy give it.
+
+    ``x`` is this rank's ``[s / W, ..., h]`` and ``weight`` its ``[vocabulary / W, h]``. ``labels`` and the result are
+    the whole ``[s, ...]``. A label outside the vocabulary is not ignored: mask its loss, as with Megatron.
+    """
+
+    def run() -> Tensor:
+        options = LinearOptions(COLUMN, parallel_context(group), gradient_accumulation_fusion)
+        return cross_entropy(x, weight, labels, options)
+
+    return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)()
+
+
+def cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, options: LinearOptions) -> Tensor:
+    """The same for either layout of a column layer."""
+    return _LinearCrossEntropy.apply(x, weight, labels, options, torch.is_grad_enabled())
+
+
+class _Softmax(NamedTuple):
+    """What backward needs of each token, as columns."""
+
+    label: Tensor  # counted from this rank's first word
+    maximum: Tensor  # of the logits over the whole vocabulary
+    total: Tensor  # of exp(logit - maximum)
+    missing: Tensor  # 1 less the label's probability
+    share: Tensor  # turns this rank's product of softmax and weight into its term of the input's gradient
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, options: LinearOptions, records: bool) -> Tensor:
+        x, w = checked_operands(x, weight.t() if weight.dim() == 2 else weight)
+        parallel, gathers = options.parallel, options.layout.forward == GATHER
+        _check(x, w, labels, parallel.group.size() if gathers else 1)
+        for_input, trains = (records and needs for needs in ctx.needs_input_grad[:2])
+        label = labels.reshape(-1, 1).long() - parallel.group.rank() * len(weight)
+        step = _Step(w, label, for_input)
+        if gathers:
+            call = SharedCall(
+                op=GATHER,
+                shards=shards_of(GATHER, x.shape, parallel)[0],
+                k=w.shape[0],
+                n=w.shape[1],
+                dtype=x.dtype,
+                device=x.device,
+                group=parallel.group,
+                step="cross_entropy",
+                keep_gathered=trains,
+            )
+            whole = dispatch.gather(call, parallel, as_matrix(x), step.consume)
+        else:
+            record_unfused(None, x, weight, parallel, "the fused loss has no input to gather", REFERENCE)
+            step.consume(piece_of((0, len(label))), whole := as_matrix(x), ())
+        loss, softmax = _combine(step.statistics, label, parallel)
+        ctx.options, ctx.shape, ctx.dtype = options, (*labels.shape, x.shape[-1]), x.dtype
+        # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
+        ctx.fused_into = weight if options.fusion and trains and weight.is_leaf else None
+        ctx.save_for_backward(weight, whole if trains else None, step.product, *softmax)
+        return loss.view(labels.shape).data  # a view could not be changed in place
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        weight, x, product, *columns = ctx.saved_tensors
+        softmax, grad = _Softmax(*columns), grad.reshape(-1, 1)
+        with (
+            nullcontext(lambda: None)
+            if product is None
+            else moving(
+                ctx.options.layout.backward,
+                _input_terms(product, weight, softmax, grad).view(ctx.shape),
+                ctx.options.parallel,
+                backward=True,
+                overlapped=x is not None,
+            )
+        ) as grad_input:
+            grad_weight = None if x is None else _weight_gradient(x, weight, softmax, grad, ctx.fused_into)
+            return grad_input(), grad_weight, None, None, None
+
+
+def _check(x: Tensor, w: Tensor, labels: Tensor, shards: int) -> None:
+    if not x.is_floating_point() or labels.is_floating_point() or labels.dtype == torch.bool:
+        raise TypeError(
+            f"mc2: the input is {x.dtype} and the labels are {labels.dtype}. Pass floats, and integer token ids."
+        )
+    shape = (len(x) * shards, *x.shape[1:-1])
+    if labels.shape != shape or labels.device != x.device:
+        raise ValueError(
+            f"mc2: the labels have shape {tuple(labels.shape)} on {labels.device}. "
+            f"Give every rank the labels of the whole sequence, sequence first: shape {shape} on {x.device}."
+        )
+    if w.shape[1] == 0:
+        raise ValueError("mc2: the weight has no rows. Give every rank an equal part of the vocabulary.")
+
+
+class _Block:
+    """Memory for one block of the logits after another. They are cut along a side of ``total``, by ``length``."""
+
+    def __init__(self, total: int, other_side: int, like: Tensor) -> None:
+        limit = _CPU_BLOCK if like.device.type == "cpu" else _ACCELERATOR_BLOCK
+        length = max(1, min(limit // max(other_side, 1), math.ceil(total / _LEAST_BLOCKS)))
+        self.length = length // _ALIGNMENT * _ALIGNMENT or length
+        memory = like.new_empty(self.length * other_side)
+        self._memories = memory, torch.empty_like(memory, dtype=torch.float32) if like.itemsize == 2 else memory
+
+    def logits(self, x: Tensor, w: Tensor) -> Tensor:
+        """``x @ w``, in at least fp32."""
+        operand, precise = (memory[: len(x) * w.shape[1]].view(len(x), w.shape[1]) for memory in self._memories)
+        multiply(x, w, operand)
+        return operand if precise.dtype == operand.dtype else precise.copy_(operand)
+
+    def rounded(self, logits: Tensor) -> Tensor:
+        """The same block in the dtype of the matmuls."""
+        memory = self._memories[0]
+        return logits if logits.dtype == memory.dtype else memory[: logits.numel()].view_as(logits).copy_(logits)
+
+
+class _Step:
+    """Fills in each token's largest logit, its label's logit, and the sum of exp(logit - largest) over the others.
+
+    All three cover this rank's words. ``product`` is the softmax of those others, times the weight.
+    """
+
+    def __init__(self, w: Tensor, label: Tensor, with_product: bool) -> None:
+        self._w, (self._index, self._owned) = w, _find(label, w.shape[1])
+        self._block = _Block(len(label), w.shape[1], w)
+        self.statistics = w.new_empty(len(label), 3, dtype=torch.promote_types(w.dtype, torch.float32))
+        self.product = w.new_empty(len(label), len(w)) if with_product else None
+
+    def consume(self, piece: Piece, x: Tensor, _: Sequence[Tensor]) -> None:
+        index, owned = piece.read(self._index), piece.read(self._owned)
+        statistics = self.statistics.new_empty(len(x), 3)
+        product = None if self.product is None else torch.empty_like(x)
+        for rows in _slices(len(x), self._block.length):
+            logits = self._block.logits(x[rows], self._w)
+            maximum, target = logits.amax(1, keepdim=True), logits.gather(1, index[rows])
+            logits.scatter_(1, index[rows], target.masked_fill(owned[rows], -math.inf))
+            others = logits.sub_(maximum).exp_().sum(1, keepdim=True)
+            statistics[rows] = torch.cat([maximum, target.masked_fill(~owned[rows], -math.inf), others], 1)
+            if product is not None:
+                multiply(self._block.rounded(logits.div_(_divisor(others))), self._w.t(), product[rows])
+        piece.copy(self.statistics, statistics)
+        if self.product is not None and product is not None:
+            piece.copy(self.product, product)
+
+
+def _combine(statistics: Tensor, label: Tensor, parallel: ParallelContext) -> tuple[Tensor, _Softmax]:
+    """The loss, with the same bits on every rank. One small gather stands for Megatron's three all-reduces."""
+    maxima, targets, sums = move(GATHER, statistics[None], parallel, backward=False).split(1, dim=-1)
+    maximum, target, rank = maxima.amax(0), targets.amax(0), parallel.group.rank()
+    scales = (maxima - maximum).exp()
+    others = (sums * scales).sum(0)
+    total = others + (target - maximum).exp()
+    # For a label outside the vocabulary, Megatron subtracts the largest logit.
+    loss = total.log() - (target - maximum).masked_fill(target.isneginf(), 0)
+    return loss, _Softmax(label, maximum, total, others / total, _divisor(sums[rank]) * scales[rank] / total)
+
+
+def _input_terms(product: Tensor, weight: Tensor, softmax: _Softmax, grad: Tensor) -> Tensor:
+    """This rank's term of every token's input gradient."""
+    index, owned = _find(softmax.label, len(weight))
+    scale, at_label, terms = grad * softmax.share, -grad * softmax.missing * owned, torch.empty_like(product)
+    for rows in _slices(len(terms), math.ceil(len(terms) / _LEAST_BLOCKS)):
+        terms[rows] = (product[rows] * scale[rows]).addcmul_(weight[index[rows, 0]], at_label[rows])
+    return terms
+
+
+def _weight_gradient(x: Tensor, weight: Tensor, softmax: _Softmax, grad: Tensor, fused_into: Any) -> Tensor | None:
+    main_grad = getattr(fused_into, "main_grad", None)
+    scale, at_label = grad / softmax.total, -grad * softmax.missing
+    sums = weight.new_zeros(weight.shape) if main_grad is None else main_grad
+    block = _Block(len(weight), len(x), x)
+    for words in _slices(len(weight), block.length):
+        part = weight[words]
+        logits = block.logits(x, part.t())
+        # A matmul of another shape may round a logit to above the maximum that forward found.
+        logits.sub_(softmax.maximum).clamp_(max=0).exp_().mul_(scale)
+        index, owned = _find(softmax.label - words.start, len(part))
+        logits.scatter_(1, index, torch.where(owned, at_label, logits.gather(1, index)))
+        part.main_grad = sums[words]  # type: ignore[attr-defined]
+        weight_gradient(x, block.rounded(logits), part)
+    # With no tokens this adds nothing, and tells Megatron's DDP that main_grad is filled.
+    return sums if main_grad is None else weight_gradient(x[:0], x.new_empty(0, len(weight)), fused_into)
+
+
+def _find(label: Tensor, words: int) -> tuple[Tensor, Tensor]:
+    """An index that is safe to use among so many words, and whether it is the label."""
+    index = label.clamp(0, words - 1)
+    return index, index == label
+
+
+def _divisor(others: Tensor) -> Tensor:
+    return (others / _SOFTMAX_SUM).clamp(min=torch.finfo(others.dtype).tiny)
+
+
+def _slices(total: int, length: int) -> list[slice]:
+    return [slice(first, first + length) for first in range(0, total, max(length, 1))]

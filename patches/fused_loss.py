@@ -1,0 +1,177 @@
+"""``--mc2-fused-loss``: a GPTModel's output layer passes its operands on to the loss, in place of the logits."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_module
+
+from mc2.autograd.loss import cross_entropy
+from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, LinearOptions
+from mc2.core import patch_state
+from mc2.core.call import ParallelContext
+from mc2.core.config import current_settings
+from mc2.layers import megatron_rules as rules
+from mc2.layers.hosts import describe
+from mc2.layers.run import NO_PARTS, parts_of
+from mc2.ops.operations import record_unfused
+from mc2.ops.reporting import STOCK
+
+_GPT = "megatron.core.models.gpt.gpt_model"
+_LANGUAGE = "megatron.core.models.common.language_module.language_module"
+_LOSS = "compute_language_model_loss"
+_NAME = "loss"  # in the report
+_NOT_MEGATRONS = "the model's forward is not that of Megatron's GPTModel, and may read the logits"
+# A forward pre-hook still runs, and Megatron's DDP needs its own to.
+_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class LogitsLeftOutByFusedLoss(NamedTuple):
+    """No tensor, so that code which mc2 did not expect fails with this name, and computes nothing wrong."""
+
+    x: Tensor
+    weight: Tensor
+    options: LinearOptions
+
+
+class _OutputLayer(functools.partial[Any]):
+    """Stands for the output layer's ``forward`` during one call of the model."""
+
+
+def apply(stack: ExitStack) -> None:
+    importlib.import_module(_GPT)
+    # MindSpeed-LLM puts a subclass under GPTModel's name.
+    gpt = next(cls for cls in sys.modules[_GPT].GPTModel.__mro__ if cls.__module__ == _GPT)
+    caller = "_postprocess" if "_postprocess" in vars(gpt) else "forward"  # of the output layer
+    if _is_from(getattr(gpt, caller), _GPT):
+        patch_state.replace(stack, gpt, caller, _entered(getattr(gpt, caller)))
+    language = sys.modules[_LANGUAGE].LanguageModule
+    patch_state.replace(stack, language, _LOSS, _taking_operands(getattr(language, _LOSS)))
+
+
+def _is_on() -> bool:
+    return current_settings().fused_loss and patch_state.undo is not None
+
+
+def _entered(stock: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(stock)
+
+    @torch.compiler.disable(recursive=False)
+    def with_output_layer(model: Any, *args: Any, **kwargs: Any) -> Any:
+        layer, given = model.output_layer, signature.bind(model, *args, **kwargs).arguments
+        with ExitStack() as stack:
+            stand_in = _OutputLayer(_output_layer, model, _why_logits_are_wanted(model, given), layer.forward)
+            patch_state.replace(stack, layer, "forward", stand_in)
+            return stock(model, *args, **kwargs)
+
+    @functools.wraps(stock)
+    def entry(model: Any, *args: Any, **kwargs: Any) -> Any:
+        return (with_output_layer if _is_on() and model.post_process else stock)(model, *args, **kwargs)
+
+    return entry
+
+
+@torch.compiler.disable
+def _output_layer(
+    model: Any, refusal: str | None, stock: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    layer = model.output_layer
+    weight: Any = layer.weight if refusal is None and kwargs.get("weight") is None else kwargs.get("weight")
+    if refusal := refusal or _why_matmul_is_megatrons(layer, x, weight, kwargs):
+        _record(model, x, refusal)
+        return stock(x, *args, **kwargs)
+    call = describe(layer)
+    layout = COLUMN if call.layout is LOCAL else call.layout  # on one rank
+    parallel = ParallelContext(call.group, current_settings(), layer=_NAME)
+    return LogitsLeftOutByFusedLoss(x, weight, LinearOptions(layout, parallel, call.fusion)), None
+
+
+def _taking_operands(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def fused(labels: Tensor, operands: LogitsLeftOutByFusedLoss) -> Tensor:
+        x, weight, options = operands
+        return cross_entropy(x, weight, labels.transpose(0, 1), options).transpose(0, 1).contiguous()
+
+    @functools.wraps(stock)
+    def loss(model: Any, labels: Tensor, logits: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(logits, LogitsLeftOutByFusedLoss):
+            return fused(labels, logits)
+        if _is_on() and not isinstance(getattr(getattr(model, "output_layer", None), "forward", None), _OutputLayer):
+            _record(model, logits, _NOT_MEGATRONS)
+        return stock(model, labels, logits, *args, **kwargs)
+
+    return loss
+
+
+@torch.compiler.disable
+def _record(model: Any, rows: Tensor, reason: str) -> None:
+    """A row of its own in the report. The output layer has another, for the path that it then takes."""
+    group = sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group()
+    shape = getattr(model, "vocab_size", 0) // group.size(), model.config.hidden_size
+    parallel = ParallelContext(group, current_settings(), layer=_NAME)
+    record_unfused(None, rows, torch.empty(shape, device="meta"), parallel, f"no fused loss: {reason}", STOCK)
+
+
+@torch.compiler.disable
+def _why_logits_are_wanted(model: Any, given: dict[str, Any]) -> str | None:
+    config, layer = model.config, model.output_layer
+    if given.get("labels") is None:
+        return "there are no labels, so the model returns its logits"
+    if given.get("output_processor") is not None:
+        return "an output_processor takes the logits"
+    if getattr(config, "mtp_num_layers", None) or getattr(model, "mtp_process", False):
+        return "multi-token prediction is on"
+    if getattr(config, "use_mup", False) and config.mup_output_mult != 1:
+        return "MuP scales the logits"
+    if hasattr(model, "_scale_logits") and not _is_from(model._scale_logits, _LANGUAGE):
+        return "the model scales its logits"
+    observation = sys.modules.get("megatron.core.tensor_observation")
+    if config.config_logger_dir or (observation and observation.is_observing_tensor("output_logits")):
+        return "the logits are logged"
+    if config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl != "native":
+        return f"cross_entropy_fusion_impl is {config.cross_entropy_fusion_impl}"
+    # Newer releases choose their cross entropy when the model is built.
+    entropy = getattr(model, "vocab_parallel_cross_entropy", None) or (
+        sys.modules["megatron.core.tensor_parallel"].vocab_parallel_cross_entropy
+    )
+    if not (_is_from(getattr(model, _LOSS), _LANGUAGE) and _is_from(entropy, "megatron.core.")):
+        return "the model has a loss of its own"
+    if any(getattr(layer, hooks) or getattr(torch_module, "_global" + hooks) for hooks in _HOOKS):
+        return "the output layer has a forward or backward hook"
+    if parts_of(layer) != NO_PARTS:
+        return "the output layer has an adapter or is quantized"
+    if type(layer) is not rules.classes()[0] or not _is_from(layer.forward, rules.LAYERS):
+        return "the output layer is not Megatron's plain ColumnParallelLinear"
+    if layer.bias is not None:
+        return "the output layer has a bias"
+    if layer.gather_output if given.get("runtime_gather_output") is None else given["runtime_gather_output"]:
+        return "the logits are gathered"
+    return None
+
+
+def _why_matmul_is_megatrons(layer: Any, x: Tensor, weight: Any, given: dict[str, Any]) -> str | None:
+    call = describe(layer)
+    if call.layout not in (COLUMN, COLUMN_WHOLE_SEQUENCE) and call.group.size() > 1:
+        return "the output layer's caller makes the transfer"
+    if (given.get("output_dtype") or getattr(layer, "output_dtype", None)) not in (None, x.dtype):
+        return "the logits have a dtype of their own"
+    if getattr(layer, "gtp_remat_size", 1) != 1:
+        return "gtp_remat_size is in use"
+    # Megatron 0.12 looks its function up in every forward. Later releases ask the layer.
+    looks_up = rules.TRAINABLE in type(layer).forward.__code__.co_names
+    matmul = getattr(sys.modules[rules.LAYERS], rules.TRAINABLE) if looks_up else layer._forward_impl
+    deferred = layer.grad_output_buffer if layer.config.defer_embedding_wgrad_compute else None
+    options = {"input": x, "weight": weight, "bias": None, "allreduce_dgrad": False, "grad_output_buffer": deferred}
+    return rules.column_refusal(layer, matmul, options)
+
+
+def _is_from(function: Any, package: str) -> bool:
+    """By its globals, because ``functools.wraps`` copies a name. mc2's own wrappers are seen through."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return _is_from(function.__wrapped__, package) if home == __name__ else home.startswith(package)

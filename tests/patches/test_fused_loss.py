@@ -1,0 +1,131 @@
+import contextlib
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import mc2
+from tests.support import models
+from tests.support.pool import device, on_ranks
+
+pytestmark = pytest.mark.megatron
+
+
+def verdicts():
+    """What the report says of the loss since the last call."""
+    entries = [entry for entry in mc2.report(reset=True) if entry.layer == "loss"]
+    return {
+        entry.reason.removeprefix("no fused loss: ") if entry.backend == "megatron" else "fused" for entry in entries
+    }
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("family", "tp", "options"),
+    [("gpt", 2, {}), ("llama", 2, {"sequence_parallel": False}), ("prompt", 2, {}), ("gpt", 1, {})],
+)
+def test_the_loss_and_gradients_are_megatrons(family, tp, options):
+    models.start(tp)
+    model, batch = models.build(family, **options), models.tokens()
+    batch[0, -1] = -100  # only ever a label
+    stock = models.gradients(model, batch)
+    mc2.enable(fused_loss=True, check=1)
+    models.assert_agree(models.gradients(model, batch), stock)
+    assert verdicts() == {"fused"}
+    assert "forward" not in vars(model.output_layer)
+
+    for switch_off in (lambda: mc2.enable(fused_loss=False), mc2.disable):
+        mc2.turbo_config.fused_loss = True
+        switch_off()
+        models.token_losses(model, batch)
+        assert not verdicts()
+
+
+@on_ranks(4)
+@pytest.mark.parametrize(("pp", "tied"), [(1, True), (1, False), (2, True)])
+def test_it_trains_as_stock_under_megatrons_ddp(pp, tied):
+    models.start(2, pp)
+
+    def train(**options):
+        model = models.build("llama", tied=tied, **options)
+        return models.Trainer(model, overlap=True, distributed_optimizer=True, late_gather=pp == 1).run(range(2))
+
+    stock = train()
+    mc2.enable(fused_loss=True)
+    models.assert_agree(train(gradient_accumulation_fusion=True), stock, 1e-4)
+    assert verdicts() == ({"fused"} if pp == 1 or dist.get_rank() >= 2 else set())
+
+
+@on_ranks(2)
+def test_it_stands_aside_wherever_the_logits_are_wanted_or_changed():
+    from megatron.core import tensor_parallel
+    from megatron.core.models.gpt import GPTModel
+
+    class OwnLoss(GPTModel):
+        def compute_language_model_loss(self, labels, logits):
+            return super().compute_language_model_loss(labels, logits / 2)
+
+    class OwnForward(GPTModel):
+        def forward(self, inputs, positions, mask, labels):
+            logits, _ = self.output_layer(self.decoder(self.embedding(inputs, positions), mask))
+            return self.compute_language_model_loss(labels, logits.tanh())
+
+    class OwnLayer(tensor_parallel.ColumnParallelLinear):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)[0] * 2, None
+
+    def defer(model):
+        model.output_layer.config = copy.copy(model.config)
+        model.output_layer.config.defer_embedding_wgrad_compute = True
+        vars(model.output_layer).update(embedding_activation_buffer=[], grad_output_buffer=[])
+
+    def give_bias(model):
+        model.output_layer.bias = torch.nn.Parameter(torch.randn(models.VOCABULARY // 2, device=device()))
+
+    def observe(model):
+        from megatron.core.tensor_observation import capture_tensor_observations
+
+        stack.enter_context(capture_tensor_observations(lambda *args: None, frozenset(["output_logits"])))
+
+    def own_entropy(model):
+        owner = model if hasattr(model, "vocab_parallel_cross_entropy") else tensor_parallel
+        stack.enter_context(mock.patch.object(owner, "vocab_parallel_cross_entropy", lambda logits, *_: logits.sum(-1)))
+
+    changes = [
+        ("hook", lambda model: model.output_layer.register_forward_hook(lambda _, x, out: (out[0].tanh(), None))),
+        ("hook", lambda model: model.output_layer.register_full_backward_hook(lambda *args: None)),
+        ("adapter", lambda model: mc2.lora.inject(model, targets="output_layer")),
+        ("bias", give_bias),
+        ("deferred", defer),
+        ("gathered", lambda model: setattr(model.output_layer, "gather_output", True)),
+        ("loss of its own", lambda model: setattr(model, "__class__", OwnLoss)),
+        ("loss of its own", own_entropy),
+        ("forward is not", lambda model: setattr(model, "__class__", OwnForward)),
+        ("plain ColumnParallelLinear", lambda model: setattr(model.output_layer, "__class__", OwnLayer)),
+    ]
+    if hasattr(GPTModel, "_scale_logits"):
+        changes += [("MuP", lambda model: vars(model.config).update(use_mup=True, mup_output_mult=0.5))]
+        changes += [("logged", observe)]
+    models.start()
+    batch = models.tokens()
+    for reason, change in changes:
+        with contextlib.ExitStack() as stack:
+            # Megatron 0.12 gathers no logits under sequence parallelism.
+            change(model := models.build("llama", num_layers=1, sequence_parallel=reason != "gathered"))
+            stock = models.token_losses(model, batch)
+            mc2.enable(fused_loss=True)
+            stack.callback(mc2.disable)
+            torch.testing.assert_close(models.token_losses(model, batch), stock)
+            assert [reason in verdict for verdict in verdicts()] == [True], reason
+
+    mc2.enable(fused_loss=True)
+    model, future = models.build("llama", num_layers=1), torch.ones(1, 1, 16, 16, device=device()).triu(1).bool()
+    assert model(batch[:, :-1], None, future).shape == (models.BATCH, models.LENGTH, models.VOCABULARY // 2)
+    assert verdicts() == {"there are no labels, so the model returns its logits"}
+
+    # A pre-hook sees no logits, and what it does to the input counts.
+    model.output_layer.register_forward_pre_hook(lambda _, inputs: inputs[0] * 0)
+    assert models.token_losses(model, batch).sub(torch.tensor(models.VOCABULARY).log()).abs().max() < 1e-5
+    assert verdicts() == {"fused"}
