@@ -10,7 +10,7 @@ from mc2.core.config import current_settings, turbo_config
 from mc2.core.log import global_rank, logger, warn_once
 from mc2.layers.megatron_rules import ONE_RANK
 
-from . import accumulation, foreign_layers, fused_loss, linears, lora_job, mindspeed
+from . import accumulation, embedding, foreign_layers, fused_loss, linears, lora_job, mindspeed
 from .watcher import WITHOUT_SEQUENCE_PARALLEL, Watcher
 
 
@@ -26,6 +26,7 @@ def enable(**settings: Any) -> None:
         with ExitStack() as stack:
             linears.apply(stack, layers)
             accumulation.apply(stack, layers)
+            embedding.apply(stack, layers)
             foreign_layers.apply(stack, layers)
             fused_loss.apply(stack)
             stack.callback(Watcher().close)

@@ -21,10 +21,10 @@ from mc2.autograd.passes import COLUMN, LinearOptions
 from mc2.autograd.weight_grad import weight_gradient
 from mc2.backends.matmul import multiply
 from mc2.backends.pieces import Piece, piece_of
-from mc2.core.call import GATHER, REFERENCE, ParallelContext, SharedCall
+from mc2.core.call import GATHER, REFERENCE, ParallelContext
 from mc2.ops import dispatch
 from mc2.ops.operands import Group, checked_operands, parallel_context
-from mc2.ops.operations import as_matrix, move, moving, record_unfused, shards_of
+from mc2.ops.operations import as_matrix, move, moving, record_unfused, step_call
 
 # The most logits in a block.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**23, 2**27
@@ -74,17 +74,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         label = labels.reshape(-1, 1).long() - parallel.group.rank() * len(weight)
         step = _Step(w, label, for_input)
         if gathers:
-            call = SharedCall(
-                op=GATHER,
-                shards=shards_of(GATHER, x.shape, parallel)[0],
-                k=w.shape[0],
-                n=w.shape[1],
-                dtype=x.dtype,
-                device=x.device,
-                group=parallel.group,
-                step="cross_entropy",
-                keep_gathered=trains,
-            )
+            call, _ = step_call(GATHER, "cross_entropy", x.shape, x, parallel, n=w.shape[1], keep_gathered=trains)
             whole = dispatch.gather(call, parallel, as_matrix(x), step.consume)
         else:
             record_unfused(None, x, weight, parallel, "the fused loss has no input to gather", REFERENCE)

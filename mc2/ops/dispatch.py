@@ -12,7 +12,7 @@ from torch import Tensor
 from mc2.backends import TRANSFERS, ascend_limits, matmul, pipelined, reference, schedules
 from mc2.backends.exchange import Wait
 from mc2.backends.matmul import Product
-from mc2.backends.pieces import Consume, Piece
+from mc2.backends.pieces import Consume, Piece, Produce, piece_of
 from mc2.core import ranges
 from mc2.core.call import ASCEND, MATMUL, REFERENCE, BackendPlan, OverlappedWork, ParallelContext, SharedCall
 from mc2.core.config import Settings
@@ -74,6 +74,18 @@ def gather(call: SharedCall, parallel: ParallelContext, x: Tensor, consume: Cons
         for rows in (given,) if kept is None else (given, kept):
             checking.compare_moved(call, plan, x, rows)
     return kept
+
+
+def reduce(call: SharedCall, parallel: ParallelContext, produce: Produce) -> Tensor:
+    """A scatter or an all-reduce with any other step. It is not tuned."""
+    plan, checked = _prepare(call, parallel)
+    with ranges.whole_call(call, plan):
+        total = TRANSFERS[plan.backend].reduce(call, plan, produce, (), None).rows
+    assert total is not None
+    if checked:
+        produce(piece_of((0, call.rows)), terms := call.new_rows(call.rows))
+        checking.compare_moved(call, plan, terms, total)
+    return total
 
 
 @contextmanager

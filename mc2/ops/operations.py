@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,19 +88,7 @@ def moving(
     op: str, x: Tensor, parallel: ParallelContext, *, backward: bool, overlapped: bool = False
 ) -> Iterator[Callable[[], Tensor]]:
     """Start a bare transfer of ``x``, and yield the function that waits for it. ``overlapped`` is for the report."""
-    (shards, length), width = shards_of(op, x.shape, parallel), x.shape[-1]
-    call = SharedCall(
-        op=op,
-        shards=shards,
-        k=width,
-        n=width,
-        dtype=x.dtype,
-        device=x.device,
-        group=parallel.group,
-        step=NO_STEP,
-        has_overlapped_work=overlapped,
-        is_backward=backward,
-    )
+    call, length = step_call(op, NO_STEP, x.shape, x, parallel, has_overlapped_work=overlapped, is_backward=backward)
     with dispatch.moving(call, parallel, as_matrix(x)) as wait:
         yield lambda: shaped(wait(), length, x.shape)
 
@@ -110,6 +99,15 @@ def move(op: str | None, x: Tensor, parallel: ParallelContext, *, backward: bool
         return x.data
     with moving(op, x, parallel, backward=backward) as wait:
         return wait()
+
+
+def step_call(
+    op: str, step: str, shape: torch.Size, like: Tensor, parallel: ParallelContext, **facts: Any
+) -> tuple[SharedCall, int]:
+    """A call that moves rows of this shape with a step other than the matmul, and the length of this rank's result."""
+    (shards, length), width = shards_of(op, shape, parallel), shape[-1]
+    facts = {"k": width, "n": width, "dtype": like.dtype, "device": like.device, **facts}
+    return SharedCall(op=op, step=step, shards=shards, group=parallel.group, **facts), length
 
 
 def record_unfused(

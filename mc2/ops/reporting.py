@@ -47,7 +47,7 @@ class Report(tuple[Entry, ...]):
     @property
     def fused_calls(self) -> int:
         """The matmuls that went with their transfer to the ascend or the pipelined backend."""
-        bare = ("all_gather", "reduce_scatter", "all_reduce")
+        bare = ("all_gather", "reduce_scatter", "all_reduce", "lookup_reduce_scatter", "all_gather_lookup")
         return sum(e.calls for e in self if e.backend in ("ascend", "pipelined") and e.operation not in bare)
 
     @property

@@ -8,9 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mc2
-from mc2.autograd import loss
 from mc2.backends.exchange import Exchange
-from mc2.ops import operations
 from tests.support import strict_transport
 from tests.support.models import relative_error
 from tests.support.pool import device, on_ranks
@@ -82,7 +80,7 @@ def test_every_schedule_holds_on_a_strict_transport_and_passes_the_check():
     for schedule in ("collective", "direct", "chunked", "serial"):
         mc2.turbo_config.update(schedule=schedule, check=1)
         mc2.report(reset=True)
-        with strict_transport.on("npu"), mock.patch.object(loss, "SharedCall", operations.SharedCall):
+        with strict_transport.on("npu"):
             Case().check()
             Case(trains="x").check()
         first = mc2.report()[0]

@@ -19,7 +19,7 @@ def compare(family, trainer=None, fused_only=None, **options):
     mc2.enable(chunks=3)
     fused = Trainer(models.build(family, **options, **fused_only or {}), **trainer or {}).run()
     assert_agree(fused, stock)
-    assert {entry.operation for entry in mc2.report() if entry.overlapped} - {"all_gather"} == {
+    assert {entry.operation for entry in mc2.report() if entry.overlapped and "matmul" in entry.operation} == {
         "all_gather_matmul",
         "matmul_reduce_scatter",
     }

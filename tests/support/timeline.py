@@ -18,7 +18,7 @@ class _Matmuls(TorchDispatchMode):
         self._events = events
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.name().startswith(("aten::mm", "aten::addmm")):
+        if func.name().startswith(("aten::mm", "aten::addmm", "aten::index_select", "aten::index_add")):
             self._events.append("mm")
         return func(*args, **(kwargs or {}))
 
@@ -35,7 +35,7 @@ class _Awaited:
 
 @contextlib.contextmanager
 def timeline():
-    """Yield a list of events: "mm", and "send3" and "wait3" for the fourth transfer."""
+    """Yield a list of events: "mm" for a matmul or a lookup, and "send3" and "wait3" for the fourth transfer."""
     events = []
 
     def traced(transfer):

@@ -1,0 +1,61 @@
+"""A vocabulary-parallel embedding: its lookup is the step of a scatter, and its gradient that of a gather."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mc2.backends.pieces import Piece
+from mc2.core.call import GATHER, SCATTER, ParallelContext
+from mc2.ops import dispatch
+from mc2.ops.operations import as_matrix, move, shaped, step_call
+
+_STEP = "lookup"
+
+
+def embedding(ids: Tensor, weight: Tensor, first_id: int, parallel: ParallelContext, fusion: bool) -> Tensor:
+    """This rank's ``[s / W, ..., h]`` for the whole ``ids``, ``[s, ...]``. ``weight`` starts at row ``first_id``."""
+    return _Embedding.apply(weight, ids, first_id, parallel, fusion)
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, ids: Tensor, first_id: int, parallel: ParallelContext, fusion: bool
+    ) -> Tensor:
+        own = ids.flatten() - first_id
+        # Another rank's token reads any row and is then blanked. On one row, backward's additions would queue up.
+        rows, blank = own.remainder(len(weight)), ((own < 0) | (own >= len(weight)))[:, None]
+        ctx.save_for_backward(rows, blank)
+        ctx.parallel, ctx.shape, ctx.fused_into = parallel, weight.shape, weight if fusion else None
+
+        def produce(piece: Piece, out: Tensor) -> None:
+            torch.index_select(weight.detach(), 0, piece.read(rows), out=out).masked_fill_(piece.read(blank), 0)
+
+        shape = torch.Size((*ids.shape, weight.shape[1]))
+        call, length = step_call(SCATTER, _STEP, shape, weight, parallel)
+        return shaped(dispatch.reduce(call, parallel, produce), length, shape)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, blank), main_grad = ctx.saved_tensors, getattr(ctx.fused_into, "main_grad", None)
+        if (grad if main_grad is None else main_grad).itemsize < 4:
+            # A frequent token's sum needs more than 16 bits, and an fp32 copy of the table costs more than the gather.
+            whole = as_matrix(move(GATHER, grad, ctx.parallel, backward=True)).masked_fill_(blank, 0)
+            return torch.ops.aten.embedding_dense_backward(whole, rows, ctx.shape[0], -1, False), None, None, None, None
+
+        # Filled while the rows travel. Beside main_grad it stays zero, and lets a tied weight's other gradients in.
+        dense = functools.cache(lambda: grad.new_zeros(ctx.shape))
+
+        def consume(piece: Piece, arrived: Tensor, riders: Sequence[Tensor]) -> None:
+            zeros = dense()
+            total = zeros if main_grad is None else main_grad
+            total.index_add_(0, piece.read(rows), arrived.masked_fill(piece.read(blank), 0).to(total.dtype))
+
+        call, _ = step_call(GATHER, _STEP, grad.shape, grad, ctx.parallel, is_backward=True)
+        dispatch.gather(call, ctx.parallel, as_matrix(grad), consume)
+        return dense(), None, None, None, None
