@@ -1,9 +1,9 @@
 """Hides tensor-parallel communication behind the matmuls of sequence-parallel linears.
 
-Importing mc2 imports neither Megatron nor torch_npu.
+Importing mc2 imports none of Megatron, torch_npu and transformers.
 """
 
-from mc2 import lora
+from mc2 import hf, lora
 from mc2.autograd.functions import (
     ColumnSeqParallelLinear,
     ColumnSeqParallelLinearWithFrozenWeight,
@@ -35,6 +35,7 @@ __all__ = [
     "column_parallel_linear",
     "disable",
     "enable",
+    "hf",
     "initialize_cfg_from_args",
     "linear_cross_entropy",
     "lora",

@@ -20,6 +20,7 @@ from mc2.core.config import current_settings
 from mc2.layers import megatron_rules as rules
 from mc2.layers.hosts import describe
 from mc2.layers.run import NO_PARTS, parts_of
+from mc2.layers.vocabulary import PaddingMask, words_of
 from mc2.ops.operations import record_unfused
 from mc2.ops.reporting import STOCK
 
@@ -38,6 +39,7 @@ class LogitsLeftOutByFusedLoss(NamedTuple):
     x: Tensor
     weight: Tensor
     options: LinearOptions
+    words: int | None
 
 
 class _OutputLayer(functools.partial[Any]):
@@ -89,14 +91,14 @@ def _output_layer(
     call = describe(layer)
     layout = COLUMN if call.layout is LOCAL else call.layout  # on one rank
     parallel = ParallelContext(call.group, current_settings(), layer=_NAME)
-    return LogitsLeftOutByFusedLoss(x, weight, LinearOptions(layout, parallel, call.fusion)), None
+    return LogitsLeftOutByFusedLoss(x, weight, LinearOptions(layout, parallel, call.fusion), words_of(layer)), None
 
 
 def _taking_operands(stock: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable
     def fused(labels: Tensor, operands: LogitsLeftOutByFusedLoss) -> Tensor:
-        x, weight, options = operands
-        return cross_entropy(x, weight, labels.transpose(0, 1), options).transpose(0, 1).contiguous()
+        x, weight, options, words = operands
+        return cross_entropy(x, weight, labels.transpose(0, 1), options, words).transpose(0, 1).contiguous()
 
     @functools.wraps(stock)
     def loss(model: Any, labels: Tensor, logits: Any, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +144,8 @@ def _why_logits_are_wanted(model: Any, given: dict[str, Any]) -> str | None:
     )
     if not (_is_from(getattr(model, _LOSS), _LANGUAGE) and _is_from(entropy, "megatron.core.")):
         return "the model has a loss of its own"
-    if any(getattr(layer, hooks) or getattr(torch_module, "_global" + hooks) for hooks in _HOOKS):
+    tables = [table for hooks in _HOOKS for table in (getattr(layer, hooks), getattr(torch_module, "_global" + hooks))]
+    if any(not isinstance(hook, PaddingMask) for table in tables for hook in table.values()):
         return "the output layer has a forward or backward hook"
     if parts_of(layer) != NO_PARTS:
         return "the output layer has an adapter or is quantized"

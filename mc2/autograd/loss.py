@@ -31,6 +31,8 @@ _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**23, 2**27
 _LEAST_BLOCKS, _ALIGNMENT = 8, 128
 # What a token's softmax adds up to in the matmul. At 1, a large vocabulary would underflow float16.
 _SOFTMAX_SUM = 256
+NO_WORD = -1e4
+"""The logit of a row that only pads the vocabulary. Its probability is 0, and float16 can hold it."""
 
 
 def linear_cross_entropy(
@@ -49,9 +51,12 @@ def linear_cross_entropy(
     return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)()
 
 
-def cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, options: LinearOptions) -> Tensor:
-    """The same for either layout of a column layer."""
-    return _LinearCrossEntropy.apply(x, weight, labels, options, torch.is_grad_enabled())
+def cross_entropy(
+    x: Tensor, weight: Tensor, labels: Tensor, options: LinearOptions, words: int | None = None
+) -> Tensor:
+    """The same for either layout of a column layer. Rows of the whole weight after the first ``words`` are padding."""
+    own_words = len(weight) if words is None else words - options.parallel.group.rank() * len(weight)
+    return _LinearCrossEntropy.apply(x, weight, labels, options, own_words, torch.is_grad_enabled())
 
 
 class _Softmax(NamedTuple):
@@ -66,13 +71,15 @@ class _Softmax(NamedTuple):
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, options: LinearOptions, records: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, options: LinearOptions, words: int, records: bool
+    ) -> Tensor:
         x, w = checked_operands(x, weight.t() if weight.dim() == 2 else weight)
         parallel, gathers = options.parallel, options.layout.forward == GATHER
         _check(x, w, labels, parallel.group.size() if gathers else 1)
         for_input, trains = (records and needs for needs in ctx.needs_input_grad[:2])
         label = labels.reshape(-1, 1).long() - parallel.group.rank() * len(weight)
-        step = _Step(w, label, for_input)
+        step = _Step(w, label, words, for_input)
         if gathers:
             call, _ = step_call(GATHER, "cross_entropy", x.shape, x, parallel, n=w.shape[1], keep_gathered=trains)
             whole = dispatch.gather(call, parallel, as_matrix(x), step.consume)
@@ -80,7 +87,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             record_unfused(None, x, weight, parallel, "the fused loss has no input to gather", REFERENCE)
             step.consume(piece_of((0, len(label))), whole := as_matrix(x), ())
         loss, softmax = _combine(step.statistics, label, parallel)
-        ctx.options, ctx.shape, ctx.dtype = options, (*labels.shape, x.shape[-1]), x.dtype
+        ctx.options, ctx.shape, ctx.dtype, ctx.words = options, (*labels.shape, x.shape[-1]), x.dtype, words
         # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
         ctx.fused_into = weight if options.fusion and trains and weight.is_leaf else None
         ctx.save_for_backward(weight, whole if trains else None, step.product, *softmax)
@@ -102,8 +109,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 overlapped=x is not None,
             )
         ) as grad_input:
-            grad_weight = None if x is None else _weight_gradient(x, weight, softmax, grad, ctx.fused_into)
-            return grad_input(), grad_weight, None, None, None
+            grad_weight = None if x is None else _weight_gradient(x, weight, ctx.words, softmax, grad, ctx.fused_into)
+            return grad_input(), grad_weight, None, None, None, None
 
 
 def _check(x: Tensor, w: Tensor, labels: Tensor, shards: int) -> None:
@@ -131,10 +138,12 @@ class _Block:
         memory = like.new_empty(self.length * other_side)
         self._memories = memory, torch.empty_like(memory, dtype=torch.float32) if like.itemsize == 2 else memory
 
-    def logits(self, x: Tensor, w: Tensor) -> Tensor:
-        """``x @ w``, in at least fp32."""
+    def logits(self, x: Tensor, w: Tensor, words: int) -> Tensor:
+        """``x @ w``, in at least fp32. Its columns after the first ``words`` are padding."""
         operand, precise = (memory[: len(x) * w.shape[1]].view(len(x), w.shape[1]) for memory in self._memories)
         multiply(x, w, operand)
+        if words < w.shape[1]:
+            operand[:, max(words, 0) :] = NO_WORD
         return operand if precise.dtype == operand.dtype else precise.copy_(operand)
 
     def rounded(self, logits: Tensor) -> Tensor:
@@ -149,9 +158,9 @@ class _Step:
     All three cover this rank's words. ``product`` is the softmax of those others, times the weight.
     """
 
-    def __init__(self, w: Tensor, label: Tensor, with_product: bool) -> None:
+    def __init__(self, w: Tensor, label: Tensor, words: int, with_product: bool) -> None:
         self._w, (self._index, self._owned) = w, _find(label, w.shape[1])
-        self._block = _Block(len(label), w.shape[1], w)
+        self._block, self._words = _Block(len(label), w.shape[1], w), words
         self.statistics = w.new_empty(len(label), 3, dtype=torch.promote_types(w.dtype, torch.float32))
         self.product = w.new_empty(len(label), len(w)) if with_product else None
 
@@ -160,7 +169,7 @@ class _Step:
         statistics = self.statistics.new_empty(len(x), 3)
         product = None if self.product is None else torch.empty_like(x)
         for rows in _slices(len(x), self._block.length):
-            logits = self._block.logits(x[rows], self._w)
+            logits = self._block.logits(x[rows], self._w, self._words)
             maximum, target = logits.amax(1, keepdim=True), logits.gather(1, index[rows])
             logits.scatter_(1, index[rows], target.masked_fill(owned[rows], -math.inf))
             others = logits.sub_(maximum).exp_().sum(1, keepdim=True)
@@ -193,14 +202,16 @@ def _input_terms(product: Tensor, weight: Tensor, softmax: _Softmax, grad: Tenso
     return terms
 
 
-def _weight_gradient(x: Tensor, weight: Tensor, softmax: _Softmax, grad: Tensor, fused_into: Any) -> Tensor | None:
+def _weight_gradient(
+    x: Tensor, weight: Tensor, own_words: int, softmax: _Softmax, grad: Tensor, fused_into: Any
+) -> Tensor | None:
     main_grad = getattr(fused_into, "main_grad", None)
     scale, at_label = grad / softmax.total, -grad * softmax.missing
     sums = weight.new_zeros(weight.shape) if main_grad is None else main_grad
     block = _Block(len(weight), len(x), x)
     for words in _slices(len(weight), block.length):
         part = weight[words]
-        logits = block.logits(x, part.t())
+        logits = block.logits(x, part.t(), own_words - words.start)
         # A matmul of another shape may round a logit to above the maximum that forward found.
         logits.sub_(softmax.maximum).clamp_(max=0).exp_().mul_(scale)
         index, owned = _find(softmax.label - words.start, len(part))

@@ -1,0 +1,5 @@
+"""Hugging Face models in, peft adapters out (docs/huggingface.md). It needs the ``hf`` extra only when it is called."""
+
+from mc2.hf.building import load
+
+__all__ = ["load"]

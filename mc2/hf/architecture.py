@@ -1,0 +1,200 @@
+"""What a Hugging Face config means in Megatron's terms. Whatever changes the function is honoured or refused here."""
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """A config may hold any key, and transformers reads only those of its family."""
+
+    reads: tuple[str, ...] = ()  # among attention_bias, mlp_bias, sliding_window and layer_types
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    moe: str | None = None  # the name of the module that holds the router and the experts
+    expert_linears: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+
+FAMILIES = {
+    "llama": Family(("attention_bias", "mlp_bias")),
+    "mistral": Family(("sliding_window", "layer_types")),
+    "qwen2": Family(("sliding_window", "layer_types"), qkv_bias=True),
+    "qwen3": Family(("attention_bias", "sliding_window", "layer_types"), qk_norm=True),
+    "mixtral": Family(("sliding_window",), moe="block_sparse_moe", expert_linears=("w1", "w3", "w2")),
+    "qwen3_moe": Family(("attention_bias", "sliding_window"), qk_norm=True, moe="mlp"),
+}
+NEUTRAL = {
+    "activation_func_clamp_value": None,
+    "apply_residual_connection_post_layernorm": False,
+    "attention_output_gate": False,
+    "experimental_attention_variant": None,
+    "glu_linear_offset": 0.0,
+    "layernorm_zero_centered_gamma": False,
+    "moe_apply_probs_on_input": False,
+    "moe_mlp_glu_interleave_size": None,
+    "moe_router_enable_expert_bias": False,
+    "moe_router_force_load_balancing": False,
+    "moe_router_group_topk": None,
+    "moe_router_score_function": "softmax",
+    "moe_router_topk_scaling_factor": None,
+    "moe_shared_expert_intermediate_size": None,
+    "multi_latent_attention": False,
+    "no_rope_freq": None,
+    "qk_l2_norm": False,
+    "rotary_interleaved": False,
+    "softmax_scale": None,
+    "softmax_type": "vanilla",
+    "use_mup": False,
+    "window_size": None,
+}
+"""TransformerConfig's fields that would make any of these families another function. A release may lack some."""
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    kind: str
+    frequencies: Tensor
+    attention_factor: float  # on both the query and the key
+    longest: int | None  # above this length, transformers changes the frequencies
+
+
+class Architecture:
+    """``config`` and ``gpt`` are the TransformerConfig's fields and GPTModel's arguments that define the function.
+
+    ``training`` has the fields that act only in training, which a user may change. ``gpt["vocab_size"]`` is unpadded.
+    """
+
+    def __init__(self, stored: dict[str, Any]) -> None:
+        self.family = _family_of(stored)
+        self.theirs = theirs = _their_config(stored)
+        self.attention_bias, self.mlp_bias = bool(self._read("attention_bias")), bool(self._read("mlp_bias"))
+        self.windows = self._windows()
+        head = getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads
+        rope = _rope_parameters(theirs)
+        self.rope = _rope(theirs, rope, head)
+        self.training: dict[str, Any] = {"attention_dropout": theirs.attention_dropout or 0.0, "hidden_dropout": 0.0}
+        self.config: dict[str, Any] = {
+            "num_layers": theirs.num_hidden_layers,
+            "hidden_size": theirs.hidden_size,
+            "ffn_hidden_size": theirs.intermediate_size,
+            "num_attention_heads": theirs.num_attention_heads,
+            "num_query_groups": theirs.num_key_value_heads,
+            "kv_channels": head,
+            "normalization": "RMSNorm",
+            "layernorm_epsilon": theirs.rms_norm_eps,
+            "gated_linear_unit": True,
+            "activation_func": F.silu,
+            "add_bias_linear": self.attention_bias or self.mlp_bias,
+            "add_qkv_bias": self.family.qkv_bias or self.attention_bias or self.mlp_bias,
+            "qk_layernorm": self.family.qk_norm,
+            "num_moe_experts": None,
+        }
+        self.gpt: dict[str, Any] = {
+            "vocab_size": theirs.vocab_size,
+            "max_sequence_length": theirs.max_position_embeddings,
+            "share_embeddings_and_output_weights": bool(theirs.tie_word_embeddings),
+            "position_embedding_type": "rope",
+            "rotary_percent": 1.0,
+            "rotary_base": int(base) if (base := rope["rope_theta"]) % 1 == 0 else base,
+        }
+        self.is_sparse = [False] * theirs.num_hidden_layers
+        if self.family.moe:
+            self._add_experts()
+        if theirs.hidden_act not in ("silu", "swish"):
+            raise _refusal("hidden_act", theirs.hidden_act, "mc2.hf knows only silu")
+
+    def _read(self, key: str) -> Any:
+        return getattr(self.theirs, key, None) if key in self.family.reads else None
+
+    def _windows(self) -> list[int | None]:
+        """How many tokens each layer's attention sees, if not all."""
+        window = self._read("sliding_window") if getattr(self.theirs, "use_sliding_window", True) else None
+        kinds = self._read("layer_types") or ["sliding_attention"] * self.theirs.num_hidden_layers
+        if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+            raise _refusal("layer_types", min(unknown), "mc2.hf knows full_attention and sliding_attention")
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+
+    def _add_experts(self) -> None:
+        theirs, is_qwen = self.theirs, self.theirs.model_type == "qwen3_moe"
+        experts, top = theirs.num_experts if is_qwen else theirs.num_local_experts, theirs.num_experts_per_tok
+        step, dense = (theirs.decoder_sparse_step, theirs.mlp_only_layers or ()) if is_qwen else (1, ())
+        self.is_sparse = [experts > 0 and i not in dense and (i + 1) % step == 0 for i in range(len(self.is_sparse))]
+        if not any(self.is_sparse):
+            return
+        is_normalized = not is_qwen or theirs.norm_topk_prob
+        if self.attention_bias:
+            raise _refusal("attention_bias", True, "Megatron would give the router and the experts a bias too")
+        if top == 1 and is_normalized:
+            raise _refusal("num_experts_per_tok", 1, "Megatron's router cannot normalize a single probability")
+        if not is_qwen and theirs.router_jitter_noise:
+            why = "Megatron's noise does not reach the experts. It acts only in training, so set it to 0 in a copy"
+            raise _refusal("router_jitter_noise", theirs.router_jitter_noise, why)
+        self.config |= {
+            "num_moe_experts": experts,
+            "moe_ffn_hidden_size": theirs.moe_intermediate_size if is_qwen else theirs.intermediate_size,
+            "moe_router_topk": top,
+            "moe_router_pre_softmax": not is_normalized,
+            "moe_layer_freq": 1 if all(self.is_sparse) else list(map(int, self.is_sparse)),
+        }
+        # transformers has one balancing loss for all layers. Megatron sums one for each, and divides by top.
+        weight = theirs.router_aux_loss_coef * top / sum(self.is_sparse)
+        self.training["moe_aux_loss_coeff"] = weight if theirs.output_router_logits else 0.0
+
+
+def _refusal(key: str, value: Any, why: str) -> ValueError:
+    return ValueError(f"its config.json has {key} = {value!r}, and {why}.")
+
+
+def _family_of(stored: dict[str, Any]) -> Family:
+    if (kind := str(stored.get("model_type"))) not in FAMILIES:
+        raise _refusal("model_type", kind, f"mc2.hf knows only {', '.join(FAMILIES)}")
+    if stored.get("quantization_config"):
+        raise ValueError(
+            "its config.json has a quantization_config. Name the 16-bit model, and call mc2.quantize on it."
+        )
+    if code := [file for key, file in (stored.get("auto_map") or {}).items() if key.startswith("AutoModel")]:
+        why = f"mc2 runs no code from a model. If transformers' own {kind} is the same model, drop auto_map from a copy"
+        raise _refusal("auto_map", code[0], why)
+    if stored.get("is_causal") is False or stored.get("per_layer_config"):
+        key = "per_layer_config" if stored.get("per_layer_config") else "is_causal"
+        raise _refusal(key, stored[key], "mc2.hf builds causal models whose layers are alike")
+    return FAMILIES[kind]
+
+
+def _their_config(stored: dict[str, Any]) -> Any:
+    """With the family's defaults, and whatever transformers makes of older keys."""
+    import transformers
+
+    if transformers.__version__.startswith("4.") and (rope := stored.get("rope_parameters")):  # saved by release 5
+        stored = {"rope_theta": rope.get("rope_theta"), "rope_scaling": rope} | stored
+    try:
+        return transformers.AutoConfig.for_model(**stored)
+    except Exception as error:  # its validators' errors share no other base
+        raise ValueError(f"transformers refuses its config.json: {error}") from error
+
+
+def _rope_parameters(theirs: Any) -> dict[str, Any]:
+    older = {key: getattr(theirs, key, None) for key in ("rope_theta", "partial_rotary_factor")}
+    return older | (theirs.rope_scaling or {})
+
+
+def _rope(theirs: Any, parameters: dict[str, Any], head: int) -> Rope:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    kind = parameters.get("rope_type") or parameters.get("type") or "default"
+    if kind not in _ROPE_TYPES:
+        raise _refusal("rope_type", kind, f"mc2.hf knows only {', '.join(_ROPE_TYPES)}")
+    if (share := parameters["partial_rotary_factor"]) not in (None, 1):
+        raise _refusal("partial_rotary_factor", share, "this family rotates the whole head")
+    with torch.device("cpu"):
+        if kind == "default":
+            return Rope(kind, 1.0 / parameters["rope_theta"] ** (torch.arange(0, head, 2).float() / head), 1.0, None)
+        frequencies, factor = ROPE_INIT_FUNCTIONS[kind](theirs, device="cpu")
+    original = parameters.get("original_max_position_embeddings") or theirs.max_position_embeddings
+    longest = {"dynamic": theirs.max_position_embeddings, "longrope": original}.get(kind)
+    return Rope(kind, frequencies, factor, longest)

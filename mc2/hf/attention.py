@@ -1,0 +1,57 @@
+"""The parts of attention that Megatron's config cannot express on every release and in every implementation."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from mc2.hf.architecture import Architecture
+
+_LOCAL = "megatron.core.transformer.dot_product_attention"
+
+
+def adapt(gpt: Any, architecture: Architecture) -> None:
+    rope, rotary = architecture.rope, gpt.rotary_pos_emb
+    rotary.inv_freq = rope.frequencies.to(rotary.inv_freq.device)
+    rotary.seq_len_interpolation_factor = None
+    if hasattr(rotary.forward, "cache_clear"):
+        rotary.forward.cache_clear()
+    for layer in gpt.decoder.layers:
+        if (window := architecture.windows[layer.layer_number - 1]) or rope.longest or rope.attention_factor != 1:
+            hook = _BeforeAttention(window, rope.attention_factor**2, rope.kind, rope.longest)
+            layer.self_attention.core_attention.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _BeforeAttention:
+    window: int | None
+    query_scale: float
+    rope_kind: str
+    longest: int | None
+
+    def __call__(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        query, key, value, mask, *rest = args
+        packed = getattr(kwargs.get("packed_seq_params"), "max_seqlen_kv", None)
+        length = packed or len(key) * attention.config.context_parallel_size
+        if self.longest and length > self.longest:
+            raise ValueError(
+                f"mc2: the model's rope_type is {self.rope_kind}, whose frequencies change above {self.longest} "
+                f"tokens, and Megatron's do not. Use sequences of at most that length, not {length}."
+            )
+        if self.window and length > self.window:
+            if not _obeys_its_mask(attention):
+                raise ValueError(
+                    f"mc2: the model has sliding_window = {self.window}, which a fused attention or softmax would "
+                    f"ignore. Use sequences of at most that length, not {length}, or Megatron's local attention "
+                    "without masked_softmax_fusion."
+                )
+            positions = torch.arange(len(key), device=key.device)
+            age = positions[-len(query) :, None] - positions
+            hidden = ((age < 0) | (age >= self.window))[None, None]
+            mask = hidden if mask is None else mask | hidden
+        return (query if self.query_scale == 1 else query * self.query_scale, key, value, mask, *rest), kwargs
+
+
+def _obeys_its_mask(attention: Any) -> bool:
+    # By its globals, because an adaptor's wrapper copies the name.
+    return attention.forward.__globals__["__name__"] == _LOCAL and not attention.config.masked_softmax_fusion

@@ -1,0 +1,116 @@
+"""``mc2.hf.load``: this rank's part of a GPTModel, built for the checkpoint and filled from it."""
+
+import dataclasses
+import inspect
+import os
+from typing import Any
+
+import torch
+
+from mc2.core import devices
+from mc2.hf.checkpoint import Checkpoint
+from mc2.hf.filling import check_config, fill
+from mc2.layers.norm import Norm
+from mc2.lora.ranks import failing_together
+
+
+def load(name_or_folder: str | os.PathLike[str], **config_overrides: Any) -> Any:
+    """This rank's part of a Megatron GPTModel, or a list of them with virtual stages. Call it on every rank.
+
+    It follows the parallel layout that is already initialized. The overrides are TransformerConfig's fields, such as
+    ``params_dtype``, which is the checkpoint's by default.
+    """
+    from megatron.core import parallel_state
+
+    if not parallel_state.model_parallel_is_initialized():
+        raise ValueError("mc2: call Megatron's parallel_state.initialize_model_parallel before mc2.hf.load.")
+    with failing_together():
+        checkpoint = Checkpoint(name_or_folder)
+        config = _config(checkpoint, config_overrides)
+    stages = config.virtual_pipeline_model_parallel_size
+    chunks = [_build(checkpoint, config, stage) for stage in (range(stages) if stages else [None])]
+    with failing_together():
+        fill(chunks, checkpoint)
+    return chunks if stages else chunks[0]
+
+
+def tensor_parallel_sizes(checkpoint: Checkpoint) -> list[int]:
+    """Those that divide the model on every release of Megatron."""
+    config = checkpoint.architecture.config
+    widths = [config[name] for name in ("num_query_groups", "ffn_hidden_size")]
+    return [size for size in range(1, widths[0] + 1) if not any(width % size for width in widths)]
+
+
+def _config(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Any:
+    from megatron.core import parallel_state as state
+    from megatron.core.transformer import TransformerConfig
+
+    layout = {
+        "tensor_model_parallel_size": state.get_tensor_model_parallel_world_size(),
+        "pipeline_model_parallel_size": state.get_pipeline_model_parallel_world_size(),
+        "virtual_pipeline_model_parallel_size": state.get_virtual_pipeline_model_parallel_world_size(),
+        "context_parallel_size": state.get_context_parallel_world_size(),
+        "expert_model_parallel_size": state.get_expert_model_parallel_world_size(),
+        "expert_tensor_parallel_size": state.get_expert_tensor_parallel_world_size(),
+    }
+    if unknown := overrides.keys() - {field.name for field in dataclasses.fields(TransformerConfig)}:
+        hint = " The dtype is params_dtype." if any("dtype" in name for name in unknown) else ""
+        raise ValueError(f"TransformerConfig has no field {min(unknown)}.{hint}")
+    for name, size in layout.items():
+        if overrides.get(name, size) != size:
+            raise ValueError(f"{name} is {overrides[name]}, and the initialized layout has {size}.")
+    is_wide = overrides.get("bf16" if (stored := checkpoint.dtype) == torch.bfloat16 else "fp16") is False
+    asked = torch.bfloat16 if overrides.get("bf16") else torch.float16 if overrides.get("fp16") else None
+    dtype = overrides.get("params_dtype") or asked or (torch.float32 if is_wide else stored)
+    defaults = {
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "attention_softmax_in_fp32": True,
+        "sequence_parallel": layout["tensor_model_parallel_size"] > 1,
+        "moe_token_dispatcher_type": "alltoall",
+        "use_cpu_initialization": devices.transfer_device().type == "cpu",
+        "perform_initialization": False,
+    }
+    architecture, size = checkpoint.architecture, layout["tensor_model_parallel_size"]
+    try:
+        config = TransformerConfig(**(architecture.config | architecture.training | layout | defaults | overrides))
+        if config.ffn_hidden_size % size:
+            raise ValueError(f"{size} does not divide ffn_hidden_size ({config.ffn_hidden_size})")
+    except (AssertionError, ValueError) as error:
+        sizes = tensor_parallel_sizes(checkpoint)
+        hint = "" if size in sizes else f" Use a tensor-parallel size among {', '.join(map(str, sizes))}."
+        raise ValueError(f"Megatron cannot build {checkpoint.name} so: {str(error).rstrip('.')}.{hint}") from error
+    check_config(config, checkpoint)
+    return config
+
+
+def _build(checkpoint: Checkpoint, config: Any, stage: int | None) -> Any:
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+
+    virtual = {"vp_stage": stage} if "vp_stage" in inspect.signature(GPTModel.__init__).parameters else {}
+    if stage is not None and not virtual:  # Megatron 0.12 keeps it in a global
+        parallel_state.set_virtual_pipeline_model_parallel_rank(stage)
+    spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm", **virtual)
+    # Without TransformerEngine, Megatron has no RMSNorm for sequence parallelism.
+    spec.layer_norm = Norm
+    for layer in spec.layer_specs:
+        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+        if config.qk_layernorm:
+            attention = layer.submodules.self_attention.submodules
+            attention.q_layernorm = attention.k_layernorm = Norm
+    arguments, rank = checkpoint.architecture.gpt, parallel_state.get_pipeline_model_parallel_rank()
+    padding = -arguments["vocab_size"] % config.tensor_model_parallel_size
+    last = config.pipeline_model_parallel_size - 1, (config.virtual_pipeline_model_parallel_size or 1) - 1
+    model = GPTModel(
+        config,
+        spec,
+        **arguments | {"vocab_size": arguments["vocab_size"] + padding},
+        pre_process=(rank, stage or 0) == (0, 0),
+        post_process=(rank, stage or 0) == last,
+        **virtual,
+    )
+    return model.to(devices.transfer_device())

@@ -1,0 +1,185 @@
+"""A Hugging Face model's files: finding them, checking them against the config, and reading slices."""
+
+import functools
+import importlib.util
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import torch
+from torch import Tensor
+
+from mc2.core.files import user_path
+from mc2.hf.architecture import Architecture
+from mc2.hf.names import renamed, stack_of, table_of
+
+INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Place(NamedTuple):
+    """Where a module's tensor is stored: alone, or in a stack of experts."""
+
+    file: str
+    name: str
+    dtype: torch.dtype
+    expert: tuple[int, ...] = ()
+    first_row: int = 0
+
+
+def require(*packages: str) -> None:
+    if missing := [package for package in packages if not importlib.util.find_spec(package)]:
+        raise ModuleNotFoundError(f"mc2: mc2.hf needs {missing[0]}. Install mc2's hf extra: pip install '.[hf]'")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not JSON: {error}.") from error
+    if not isinstance(found, dict):
+        raise ValueError(f"{file} is not a JSON object.")
+    return found
+
+
+class Repository:
+    """A folder, or one revision of a repository on the Hub, whose files are downloaded as they are asked for."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self._on_hub, self._revision = not user_path(name).exists(), None
+        self.name = os.fspath(name) if self._on_hub else os.path.abspath(user_path(name))
+        if user_path(name).is_file():
+            raise ValueError("it is a file. Name the folder that holds it.")
+
+    def fetch(self, *patterns: str) -> Path:
+        """The folder, with those files if the repository has them."""
+        if not self._on_hub:
+            return Path(self.name)
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder: Any = snapshot_download(self.name, revision=self._revision, allow_patterns=list(patterns))
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise ValueError(f"there is no such folder, and the Hugging Face Hub did not give it: {reason}") from error
+        self._revision = Path(folder).name  # type: ignore[assignment]
+        return Path(folder)
+
+
+class Checkpoint:
+    """Making one reads only config.json, and needs no process group. The weights are fetched when first used."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+        require("transformers")
+        self.name = os.fspath(name_or_folder)
+        with self._explained():
+            self.repository = Repository(name_or_folder)
+            self.name, self.folder = self.repository.name, self.repository.fetch("config.json")
+            if not (self.folder / "config.json").is_file():
+                is_adapter = (self.folder / "adapter_config.json").exists()
+                raise ValueError("it is an adapter. Name its base model." if is_adapter else "it has no config.json.")
+            self.architecture = Architecture(read_json(self.folder / "config.json"))
+        self.table = table_of(self.architecture)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise ValueError(f"mc2: cannot use the model {self.name}: {error}") from error
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.places[_EMBEDDING].dtype
+
+    @functools.cached_property
+    def places(self) -> dict[str, Place]:
+        """Of every tensor that the config calls for. A missing, misshapen or extra one is an error."""
+        with self._explained():
+            stored = dict(self._headers())
+            is_tied = self.architecture.gpt["share_embeddings_and_output_weights"]
+            places = {}
+            for fusion in self.table.values():
+                for module in fusion.rows:
+                    for tensor in ("weight", "bias") if fusion.has_bias else ("weight",):
+                        key, shape = f"{module}.{tensor}", fusion.shape(tensor, module)
+                        names = [key, renamed(key), *([_HEAD] if is_tied and key == _EMBEDDING else [])]
+                        if (stack := stack_of(fusion, module)) and stack.name in stored:
+                            shape = (self.architecture.config["num_moe_experts"], *fusion.shape())
+                            place = _place(stored, [stack.name], shape)
+                            places[key] = place._replace(expert=(stack.expert,), first_row=stack.first_row)
+                        else:
+                            places[key] = _place(stored, names, shape)
+            extra = stored.keys() - {place.name for place in places.values()}
+            if is_tied and _HEAD in extra:
+                self._check_tied(stored)
+                extra.remove(_HEAD)
+            if extra := {name for name in extra if not name.endswith(".rotary_emb.inv_freq")}:  # Llama 2 has those
+                raise ValueError(f"it has the tensor {min(extra)}, which its config.json does not call for.")
+            return places
+
+    @functools.cached_property
+    def files(self) -> list[str]:
+        self.repository.fetch(_SINGLE, INDEX)
+        if (self.folder / _SINGLE).exists():
+            return [_SINGLE]
+        if not (self.folder / INDEX).exists():
+            raise ValueError(
+                f"it has no {_SINGLE} or {INDEX}. mc2 never unpickles .bin or .pth files: "
+                "load the model in transformers, and write it again with save_pretrained."
+            )
+        files = sorted({str(file) for file in (read_json(self.folder / INDEX).get("weight_map") or {}).values()})
+        if outside := [file for file in files if Path(file).name != file]:
+            raise ValueError(f"its {INDEX} names {outside[0]}, which is not in the model's own folder.")
+        self.repository.fetch(*files)
+        return files
+
+    def _headers(self) -> Iterator[tuple[str, tuple[str, str, tuple[int, ...]]]]:
+        for file in self.files:
+            try:
+                with safetensors.safe_open(self.folder / file, "pt") as opened:
+                    for name in opened.keys():  # noqa: SIM118
+                        header = opened.get_slice(name)
+                        yield name, (file, header.get_dtype(), tuple(header.get_shape()))
+            except (OSError, safetensors.SafetensorError) as error:
+                raise ValueError(
+                    f"{file} is missing, cut off or only a Git LFS pointer ({error}). Download it again."
+                ) from error
+
+    def _check_tied(self, stored: dict[str, Any]) -> None:
+        opened = {name: safetensors.safe_open(self.folder / stored[name][0], "pt") for name in (_EMBEDDING, _HEAD)}
+        if not torch.equal(*(file.get_tensor(name) for name, file in opened.items())):
+            raise ValueError(
+                f"its config.json has tie_word_embeddings = true, but {_HEAD} differs from {_EMBEDDING}. "
+                "Set it to false in a copy."
+            )
+
+
+def _place(stored: dict[str, Any], names: Sequence[str], shape: tuple[int, ...]) -> Place:
+    if not (name := next((name for name in names if name in stored), None)):
+        raise ValueError(f"it lacks the tensor {names[0]}, which its config.json calls for.")
+    file, dtype, found = stored[name]
+    if dtype not in _DTYPES:
+        raise ValueError(f"{name} is quantized to {dtype}. Name the 16-bit model, and call mc2.quantize on it.")
+    if found != shape:
+        raise ValueError(f"{name} has shape {found}, and its config.json calls for {shape}.")
+    return Place(file, name, _DTYPES[dtype])
+
+
+class Reader:
+    """Reads slices from files that stay mapped while it lives."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._places, folder = checkpoint.places, checkpoint.folder
+        self._opened = functools.cache(lambda file: safetensors.safe_open(folder / file, "pt"))
+
+    def read(self, key: str, rows: slice, *columns: slice) -> Tensor:
+        file, name, _, expert, first = self._places[key]
+        stack = [slice(index, index + 1) for index in expert]
+        part = self._opened(file).get_slice(name)[(*stack, slice(first + rows.start, first + rows.stop), *columns)]
+        return part[0] if stack else part

@@ -1,0 +1,158 @@
+"""Making a GPTModel that somebody built into the function that a checkpoint describes."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mc2.hf import attention
+from mc2.hf.architecture import NEUTRAL
+from mc2.hf.checkpoint import Checkpoint, Reader
+from mc2.hf.names import EMBEDDING, OUTPUT, Fusion, in_local_spec
+from mc2.layers.model_layers import Model, chunks_of, named_modules
+from mc2.layers.vocabulary import PaddingMask
+
+
+class _Shard(NamedTuple):
+    """This rank's part of one tensor of the table."""
+
+    module: str
+    name: str
+    tensor: Tensor  # a parameter, or one expert's view of one
+    owner: Any
+
+
+@torch.no_grad()
+def fill(model: Model, checkpoint: Checkpoint, *, weights: bool = True) -> None:
+    """Read this rank's slices, and set up RoPE, windows and the vocabulary's padding. It makes no collective.
+
+    Call it before DDP and ``mc2.quantize``. ``weights=False`` is for a model that will get them from elsewhere.
+    """
+    for chunk in chunks_of(model):
+        gpt = next(module for _, module, _ in named_modules(chunk) if hasattr(module, "decoder"))
+        _check_architecture(gpt, checkpoint)
+        shards = list(_shards(gpt))
+        _check_shards(gpt, shards, checkpoint)
+        reader = Reader(checkpoint) if weights else None
+        for shard in shards:
+            fusion = checkpoint.table[shard.module]
+            if shard.name == "bias" and not fusion.has_bias:  # Megatron has one switch for all of a layer's biases
+                shard.tensor.zero_().requires_grad_(False)
+            elif reader:
+                _read_into(shard, fusion, reader)
+            _tag_as_split(shard, fusion)
+        if not hasattr(gpt, "mc2_checkpoint"):
+            attention.adapt(gpt, checkpoint.architecture)
+            if gpt.post_process and gpt.vocab_size > (words := checkpoint.architecture.gpt["vocab_size"]):
+                gpt.output_layer.register_forward_hook(PaddingMask(words))
+        gpt.mc2_checkpoint = checkpoint
+
+
+def check_config(config: Any, checkpoint: Checkpoint) -> None:
+    wanted: dict[str, Any] = NEUTRAL | checkpoint.architecture.config
+    # Any value of these gives the same model.
+    unused = ["add_qkv_bias"] * wanted["add_bias_linear"] + ["ffn_hidden_size"] * all(checkpoint.architecture.is_sparse)
+    for name, value in wanted.items():
+        if name not in (*unused, "moe_layer_freq"):  # the last can be spelt in many ways, and the tensors show it
+            _check_equal(name, getattr(config, name, value), value, checkpoint)
+
+
+def _check_equal(name: str, found: Any, wanted: Any, checkpoint: Checkpoint) -> None:
+    if found != wanted and (found or wanted):
+        raise ValueError(f"mc2: {name} is {found!r}, and the model {checkpoint.name} needs {wanted!r}.")
+
+
+def _check_architecture(gpt: Any, checkpoint: Checkpoint) -> None:
+    check_config(gpt.config, checkpoint)
+    wanted = checkpoint.architecture.gpt
+    for name in ("share_embeddings_and_output_weights", "position_embedding_type", "rotary_percent"):
+        _check_equal(name, getattr(gpt, name), wanted[name], checkpoint)
+    if gpt.vocab_size < wanted["vocab_size"]:
+        _check_equal("vocab_size", gpt.vocab_size, wanted["vocab_size"], checkpoint)
+
+
+def _shards(gpt: Any) -> Iterator[_Shard]:
+    experts: list[int] = []
+    for path, module, _ in named_modules(gpt):
+        experts = getattr(module, "local_expert_indices", experts)
+        for name, parameter in module.named_parameters(recurse=False):
+            if grouped := re.fullmatch(r"(.+\.mlp\.experts)(\.linear_fc[12])?", path):
+                for expert, linear, tensor in _ungrouped(module, grouped[2], name, len(experts), gpt.config):
+                    yield _Shard(f"{grouped[1]}.local_experts.{experts[expert]}{linear}", "weight", tensor, module)
+            elif name not in ("lora_A", "lora_B") and parameter.numel():
+                yield _Shard(*in_local_spec(f"{path}.{name}"), parameter, module)
+
+
+def _ungrouped(module: Any, linear: str | None, name: str, count: int, config: Any) -> list[tuple[int, str, Tensor]]:
+    """Each local expert's number, linear and ``[out, in]`` weight, as the grouped matmul reads the parameter."""
+    tensor, number = getattr(module, name), re.fullmatch(r"weight(\d+)", name)
+    if linear and number:  # TransformerEngine's, and MindSpeed's like it
+        return [(int(number[1]), linear, tensor)]
+    if number:  # GroupedMLP's weight1 and weight2
+        linear = f".linear_fc{number[1]}"
+    elif not (linear and name == "weight" and type(module).__name__.startswith("MindSpeedTEPerformance")):
+        raise ValueError(f"mc2: mc2.hf does not know how {type(module).__name__} stores {name}. Use other experts.")
+    shape = (config.hidden_size, -1) if linear == ".linear_fc1" else (-1, config.hidden_size)
+    return [(expert, linear, weight.t()) for expert, weight in enumerate(tensor.data.view(count, *shape))]
+
+
+def _check_shards(gpt: Any, shards: list[_Shard], checkpoint: Checkpoint) -> None:
+    for shard in shards:
+        key, fusion = f"{shard.module}.{shard.name}", checkpoint.table.get(shard.module)
+        if fusion is None or shard.name not in ("weight", "bias"):
+            raise ValueError(f"mc2: the model has {key}, and {checkpoint.name} has nothing to put there.")
+        if shard.tensor.is_meta or shard.tensor.itemsize == 1:
+            raise ValueError(f"mc2: {key} is quantized or on the meta device, so it cannot take {checkpoint.name}'s.")
+        shape, dim = list(shard.tensor.shape), _split_dim(shard, fusion)
+        if dim is not None:
+            shape[dim] *= _position(shard, fusion)[1]
+        if shard.module in (EMBEDDING, OUTPUT):
+            shape[0] = min(shape[0], fusion.shape()[0])
+        _check_equal(f"the shape of {key}", tuple(shape), fusion.shape(shard.name), checkpoint)
+    # A spec can leave out what the config asks for, such as the norms of the queries and keys.
+    held, numbers = {shard.module for shard in shards}, {str(layer.layer_number - 1) for layer in gpt.decoder.layers}
+    for module in checkpoint.table.keys() - held:
+        if module.startswith("decoder.layers.") and module.split(".")[2] in numbers and ".experts." not in module:
+            raise ValueError(f"mc2: {checkpoint.name} needs {module}, which the model's layer spec lacks.")
+
+
+def _split_dim(shard: _Shard, fusion: Fusion) -> int | None:
+    return None if shard.name == "bias" and fusion.split == 1 else fusion.split
+
+
+def _position(shard: _Shard, fusion: Fusion) -> tuple[int, int]:
+    """This rank's number among those that split the tensor, and their count."""
+    from megatron.core import parallel_state
+
+    if ".experts." not in shard.module:
+        group = getattr(shard.owner, "tp_group", None) or parallel_state.get_tensor_model_parallel_group()
+    elif shard.tensor.shape == fusion.shape(shard.name):  # MindSpeed can give a tensor-parallel rank whole experts
+        return 0, 1
+    else:
+        group = parallel_state.get_expert_tensor_parallel_group()
+    return group.rank(), group.size()
+
+
+def _read_into(shard: _Shard, fusion: Fusion, reader: Reader) -> None:
+    tensor, dim = shard.tensor, _split_dim(shard, fusion)
+    rank = 0 if dim is None else _position(shard, fusion)[0]
+    columns = [slice(rank * tensor.shape[1], (rank + 1) * tensor.shape[1])] if dim == 1 else []
+    length, first = len(tensor) // (1 + fusion.is_gated), rank * (dim == 0)
+    rows = slice(first * length, (first + 1) * length)
+    at = 0
+    # A gated layer's shard is its part of the gate, then its part of the other half.
+    for module, run in (
+        [(half, rows) for half in fusion.rows] if fusion.is_gated else fusion.runs(rows.start, rows.stop)
+    ):
+        part = reader.read(f"{module}.{shard.name}", run, *columns)
+        tensor[at : at + len(part)].copy_(part)
+        at += len(part)
+    tensor[at:].zero_()  # the vocabulary's padding
+
+
+def _tag_as_split(shard: _Shard, fusion: Fusion) -> None:
+    """Megatron tags a weight only as it initializes it. Untagged, just one rank's part counts in the gradient norm."""
+    if (dim := _split_dim(shard, fusion)) is not None and not hasattr(shard.tensor, "tensor_model_parallel"):
+        vars(shard.tensor).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1 + fusion.is_gated)

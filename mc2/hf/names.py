@@ -1,0 +1,122 @@
+"""The one table of names and row orders between Megatron's modules and Hugging Face's, for both directions."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mc2.hf.architecture import Architecture
+
+EMBEDDING, OUTPUT = "embedding.word_embeddings", "output_layer"
+_INSIDE_A_LINEAR = {  # where TransformerEngine's spec and mc2's keep a norm
+    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
+    "mlp.linear_fc1.layer_norm_weight": "pre_mlp_layernorm.weight",
+}
+
+
+class Fusion(NamedTuple):
+    """One of Megatron's modules, unsplit, as the rows of Hugging Face's."""
+
+    rows: dict[str, int]  # of each of their modules
+    columns: int | None = None  # a norm has none
+    split: int | None = None  # the dimension that tensor parallelism cuts
+    has_bias: bool = False
+    turns: int = 1  # their modules take turns so often: q, k and v do once for each key-value head
+
+    @property
+    def is_gated(self) -> bool:
+        return len(self.rows) == 2
+
+    def shape(self, tensor: str = "weight", module: str | None = None) -> tuple[int, ...]:
+        """Of the whole tensor, or of their ``module``'s."""
+        rows = self.rows[module] if module else sum(self.rows.values())
+        return (rows, self.columns) if self.columns and tensor == "weight" else (rows,)
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[str, slice]]:
+        """Where those rows of the whole come from, in order."""
+        at = 0
+        for turn in range(self.turns):
+            for module, rows in self.rows.items():
+                length = rows // self.turns
+                if (low := max(start - at, 0)) < (high := min(stop - at, length)):
+                    yield module, slice(turn * length + low, turn * length + high)
+                at += length
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([part.unflatten(0, (self.turns, -1)) for part in parts], 1).flatten(0, 1)
+
+    def parted(self, whole: Tensor) -> dict[str, Tensor]:
+        parts = whole.unflatten(0, (self.turns, -1)).split([rows // self.turns for rows in self.rows.values()], 1)
+        return {module: part.flatten(0, 1) for module, part in zip(self.rows, parts, strict=True)}
+
+
+def table_of(architecture: Architecture) -> dict[str, Fusion]:
+    """By the local spec's names, with layers and experts numbered across all ranks."""
+    config, words = architecture.config, architecture.gpt["vocab_size"]
+    hidden, is_tied = config["hidden_size"], architecture.gpt["share_embeddings_and_output_weights"]
+    table = {
+        EMBEDDING: Fusion({"model.embed_tokens": words}, hidden, 0),
+        OUTPUT: Fusion({"model.embed_tokens" if is_tied else "lm_head": words}, hidden, 0),
+        "decoder.final_layernorm": Fusion({"model.norm": hidden}),
+    }
+    for layer, is_sparse in enumerate(architecture.is_sparse):
+        for name, fusion in _layer(architecture, is_sparse):
+            rows = {f"model.layers.{layer}.{module}": count for module, count in fusion.rows.items()}
+            table[f"decoder.layers.{layer}.{name}"] = fusion._replace(rows=rows)
+    return table
+
+
+def _layer(architecture: Architecture, is_sparse: bool) -> Iterator[tuple[str, Fusion]]:
+    config, family, bias = architecture.config, architecture.family, architecture.attention_bias
+    hidden, head, groups = config["hidden_size"], config["kv_channels"], config["num_query_groups"]
+    queries, keys = head * config["num_attention_heads"], head * groups
+    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+    yield "input_layernorm", Fusion({"input_layernorm": hidden})
+    yield "self_attention.linear_qkv", Fusion(qkv, hidden, 0, bias or family.qkv_bias, groups)
+    yield "self_attention.linear_proj", Fusion({"self_attn.o_proj": hidden}, queries, 1, bias)
+    for kind in "qk" if family.qk_norm else "":
+        yield f"self_attention.{kind}_layernorm", Fusion({f"self_attn.{kind}_norm": head})
+    yield "pre_mlp_layernorm", Fusion({"post_attention_layernorm": hidden})
+
+    def mlp(ours: str, theirs: str, linears: Sequence[str], width: int) -> Iterator[tuple[str, Fusion]]:
+        gate, up, down = (f"{theirs}.{linear}" for linear in linears)
+        yield f"{ours}.linear_fc1", Fusion({gate: width, up: width}, hidden, 0, architecture.mlp_bias)
+        yield f"{ours}.linear_fc2", Fusion({down: hidden}, width, 1, architecture.mlp_bias)
+
+    if not is_sparse:
+        yield from mlp("mlp", "mlp", ("gate_proj", "up_proj", "down_proj"), config["ffn_hidden_size"])
+        return
+    yield "mlp.router", Fusion({f"{family.moe}.gate": config["num_moe_experts"]}, hidden)
+    for i in range(config["num_moe_experts"]):
+        names = f"mlp.experts.local_experts.{i}", f"{family.moe}.experts.{i}"
+        yield from mlp(*names, family.expert_linears, config["moe_ffn_hidden_size"])
+
+
+def in_local_spec(key: str) -> tuple[str, str]:
+    """The table's name for a parameter's module, and the parameter's own, whichever spec the model has."""
+    if (found := re.fullmatch(r"(decoder\.layers\.\d+\.)(.+)", key)) and found[2] in _INSIDE_A_LINEAR:
+        key = found[1] + _INSIDE_A_LINEAR[found[2]]
+    module, _, tensor = key.rpartition(".")
+    return module, tensor
+
+
+class Stack(NamedTuple):
+    """An expert's place in the 3-D tensors that transformers 5 keeps, and can save."""
+
+    name: str
+    expert: int
+    first_row: int
+
+
+def stack_of(fusion: Fusion, module: str) -> Stack | None:
+    if not (found := re.fullmatch(r"(model\.layers\.\d+)\.\w+\.experts\.(\d+)\.\w+", module)):
+        return None
+    name = f"{found[1]}.mlp.experts.{'gate_up_proj' if fusion.is_gated else 'down_proj'}"
+    return Stack(name, int(found[2]), list(fusion.rows).index(module) * fusion.rows[module])
+
+
+def renamed(name: str) -> str:
+    """As transformers 5 calls Mixtral's modules."""
+    return name.replace(".block_sparse_moe.", ".mlp.")
