@@ -1,6 +1,7 @@
 """Telling, from a few values of each weight, whether a model is the base that an adapter was trained on."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,40 +9,51 @@ from torch import Tensor
 from mc2.layers.model_layers import Linear, group_of
 from mc2.lora.options import Options
 
-_SIZE = 64
+SIZE = 64
 # Above what rounding to 16 or 8 bits does to a weight, and far below the 1.4 between two unrelated weights.
 _TOLERANCE = 0.1
 _STANDARD_ERRORS = 6
 
 
+class Sample(NamedTuple):
+    name: str
+    is_column: bool
+    values: Tensor
+
+
 def sample(linear: Linear) -> Tensor:
     """The start of the weight's first row or column, whichever is never split. The group's first rank has it."""
-    weight, index = linear.layer.weight, (0, slice(_SIZE)) if linear.is_column else (slice(_SIZE), 0)
+    weight, index = linear.layer.weight, (0, slice(SIZE)) if linear.is_column else (slice(SIZE), 0)
     scale = getattr(linear.layer, "weight_scale", None)
     return (weight[index].float() * (1 if scale is None else scale[index[0]])).cpu()
 
 
 def check(linears: list[Linear], options: Options, tensors: dict[str, Tensor], file: Path) -> None:
+    samples = [Sample(x.name, x.is_column, sample(x)) for x in linears if group_of(x.layer).rank() == 0]
+    compare(samples, options, tensors, file)
+
+
+def compare(samples: list[Sample], options: Options, tensors: dict[str, Tensor], file: Path) -> None:
     # A weight that was itself trained comes from the file.
-    linears = [x for x in linears if group_of(x.layer).rank() == 0 and f"{x.name}.weight" not in tensors]
-    stored = [tensors[f"{linear.name}.base_sample"] for linear in linears]
-    changes = [sample(linear) - old for linear, old in zip(linears, stored, strict=True)]
-    if linears and _follows(torch.cat(changes), torch.cat([_update(x, tensors) for x in linears]) * options.scale):
+    samples = [x for x in samples if f"{x.name}.weight" not in tensors]
+    stored = [tensors[f"{x.name}.base_sample"] for x in samples]
+    changes = [x.values - old for x, old in zip(samples, stored, strict=True)]
+    if samples and _follows(torch.cat(changes), torch.cat([_update(x, tensors) for x in samples]) * options.scale):
         raise ValueError(
             f"{file} is already merged into this model's weights, and would count twice. "
             "Use the model as it is, or load the adapter into the base that it was trained on."
         )
-    for linear, old, change in zip(linears, stored, changes, strict=True):
+    for x, old, change in zip(samples, stored, changes, strict=True):
         if not change.norm() <= _TOLERANCE * old.norm():
             raise ValueError(
-                f"{file} was trained on other base weights: {linear.name}.weight differs. Load it into the base model "
+                f"{file} was trained on other base weights: {x.name}.weight differs. Load it into the base model "
                 "that it was trained on, after that model's checkpoint is loaded, or pass check_base=False."
             )
 
 
-def _update(linear: Linear, tensors: dict[str, Tensor]) -> Tensor:
-    a, b = (tensors[f"{linear.name}.{name}"].float() for name in ("lora_A", "lora_B"))
-    return b[0] @ a[:, :_SIZE] if linear.is_column else b[:_SIZE] @ a[:, 0]
+def _update(layer: Sample, tensors: dict[str, Tensor]) -> Tensor:
+    a, b = (tensors[f"{layer.name}.{name}"].float() for name in ("lora_A", "lora_B"))
+    return b[0] @ a[:, :SIZE] if layer.is_column else b[:SIZE] @ a[:, 0]
 
 
 def _follows(change: Tensor, update: Tensor) -> bool:

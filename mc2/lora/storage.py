@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import safetensors.torch
@@ -22,31 +23,44 @@ from mc2.lora.ranks import failing_together, from_all
 _MEND = "Load it into the base model that it was trained on"
 
 
-@torch.no_grad()
 def save(model: Model, path: str | os.PathLike[str]) -> None:
     """Write the adapters, and any other trained parameter, to a .safetensors file or a folder. Call it on all ranks."""
-    file, options = adapter_file.locate(path), _shared_options(model)
+    file = adapter_file.locate(path)
     with failing_together():
         if dist.get_rank() == 0:
             adapter_file.check_target(file)
-    copies.finish_parameter_gather(model)
-    tensors = _collect_on_rank_0(_whole_tensors(model))
+    options, tensors = gathered(model)
     with failing_together():
         if dist.get_rank() == 0:
             adapter_file.write(file, options, tensors)
 
 
 @torch.no_grad()
+def gathered(model: Model) -> tuple[Options, dict[str, Tensor]]:
+    """What an adapter file holds. Only rank 0 gets the tensors."""
+    options = _shared_options(model)
+    copies.finish_parameter_gather(model)
+    return options, _collect_on_rank_0(_whole_tensors(model))
+
+
 def load(model: AnyModel, path: str | os.PathLike[str], *, check_base: bool = True) -> AnyModel:
     """Read adapters into the model, adding them if it has none. Call it on every rank, once the base is loaded.
 
     After an error the model is unchanged. ``check_base=False`` accepts other base weights of the same shapes.
     """
-    file, linears = adapter_file.locate(path), [linear for linear, _ in adapters_of(model)]
+    return put(model, adapter_file.locate(path), adapter_file.read, check_base)
+
+
+@torch.no_grad()
+def put(
+    model: AnyModel, file: Path, read: Callable[[Path], tuple[Options, dict[str, Tensor]]], check_base: bool
+) -> AnyModel:
+    """``load``, for a file of any format that ``read`` turns into ours."""
+    linears = [linear for linear, _ in adapters_of(model)]
     is_bare = not any(from_all(bool(linears)))
     copies.finish_parameter_gather(model)
     with failing_together():
-        options, tensors = adapter_file.read(file)
+        options, tensors = read(file)
         linears = select(candidates_in(model), options.targets) if is_bare else linears
         known = {entry.key for entry in model_tensors(model)}
         for linear in linears:
