@@ -1,5 +1,6 @@
 """Hugging Face models in, peft adapters out (docs/huggingface.md). It needs the ``hf`` extra only when it is called."""
 
+from mc2.hf.adapters import load_adapter, save_adapter
 from mc2.hf.building import load
 
-__all__ = ["load"]
+__all__ = ["load", "load_adapter", "save_adapter"]

@@ -17,7 +17,7 @@ from mc2.core.files import user_path
 from mc2.hf.architecture import Architecture
 from mc2.hf.names import renamed, stack_of, table_of
 
-INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -125,12 +125,12 @@ class Checkpoint:
 
     @functools.cached_property
     def files(self) -> list[str]:
-        self.repository.fetch(_SINGLE, INDEX)
-        if (self.folder / _SINGLE).exists():
-            return [_SINGLE]
+        self.repository.fetch(SINGLE, INDEX)
+        if (self.folder / SINGLE).exists():
+            return [SINGLE]
         if not (self.folder / INDEX).exists():
             raise ValueError(
-                f"it has no {_SINGLE} or {INDEX}. mc2 never unpickles .bin or .pth files: "
+                f"it has no {SINGLE} or {INDEX}. mc2 never unpickles .bin or .pth files: "
                 "load the model in transformers, and write it again with save_pretrained."
             )
         files = sorted({str(file) for file in (read_json(self.folder / INDEX).get("weight_map") or {}).values()})

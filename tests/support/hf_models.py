@@ -2,11 +2,15 @@
 
 import importlib.util
 import json
+import os
 
 import pytest
 import torch
 
 needs_hf = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason='pip install ".[hf]"')
+
+PRETRAINED = os.environ.get("MC2_TEST_MODEL")
+pretrained = pytest.mark.skipif(not PRETRAINED, reason="set MC2_TEST_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct")
 
 WORDS = 101  # no tensor-parallel size divides it
 SMALL = {
@@ -117,8 +121,24 @@ def our_logits(model, rows=None):
     return hidden[0].cpu()
 
 
-def assert_logits(model, expected, rows=None):
+def assert_logits(model, expected, rows=None, note=""):
     expected = torch.as_tensor(expected)
     found = our_logits(model, rows)
-    torch.testing.assert_close(found[..., : expected.shape[-1]], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        found[..., : expected.shape[-1]], expected, atol=1e-4, rtol=0, msg=lambda x: f"{note}: {x}"
+    )
     assert not found.softmax(-1)[..., expected.shape[-1] :].any()
+
+
+def peft_adapter(base, folder, **options):
+    """A random adapter as peft itself saves it, with whatever else it trains changed too."""
+    import peft
+
+    torch.manual_seed(0)
+    model = peft.get_peft_model(theirs(base), peft.LoraConfig(**{"r": 2, "lora_alpha": 6} | options))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.add_(torch.randn_like(parameter) / 10)
+    model.save_pretrained(folder)
+    return folder

@@ -1,0 +1,82 @@
+"""``mc2.hf.save_adapter`` and ``load_adapter``: mc2.lora's saving and loading, in peft's format."""
+
+import os
+from pathlib import Path
+
+import torch.distributed as dist
+from torch import Tensor
+
+from mc2.core.files import user_path
+from mc2.core.log import warn_once
+from mc2.hf import folders, from_peft, to_peft, trained
+from mc2.hf.checkpoint import Checkpoint, Repository, require
+from mc2.hf.names import in_local_spec
+from mc2.layers.model_layers import AnyModel, Model, named_modules
+from mc2.lora import storage
+from mc2.lora.injection import adapters_of
+from mc2.lora.model_tensors import model_tensors
+from mc2.lora.options import Options
+from mc2.lora.ranks import failing_together, from_all
+
+
+def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
+    """Write a folder that ``peft.PeftModel.from_pretrained`` loads. Call it on every rank.
+
+    The folder must be new, empty, or from an earlier call.
+    """
+    require("peft")  # here, because only rank 0 imports it, and the others would wait
+    checkpoint, target = _checkpoint_of(model), user_path(folder)
+    with failing_together():
+        if dist.get_rank() == 0:
+            folders.check_target(target, to_peft.KIND, to_peft.FILES)
+    options, tensors = storage.gathered(model)
+    with failing_together():
+        if dist.get_rank() == 0:
+            to_peft.write(trained.unfused(options, tensors, checkpoint), checkpoint, target)
+            try:
+                trained.check_base(options, tensors, checkpoint, target)
+            except ValueError:
+                warn_once(
+                    f"the model's base weights are no longer those of {checkpoint.name}, or that cannot be read. "
+                    f"On {checkpoint.name}, the adapter in {target} may not give the model that was trained."
+                )
+
+
+def load_adapter(model: AnyModel, folder: str | os.PathLike[str], *, check_base: bool = True) -> AnyModel:
+    """Read a peft adapter, from a folder or the Hub, as ``mc2.lora.load`` reads mc2's. Call it on every rank.
+
+    A model without adapters gets them, as wide as it takes: a fused layer holds each distinct ``A`` of its parts.
+    """
+    checkpoint = _checkpoint_of(model)
+    in_a_linear = [entry.key for entry in model_tensors(model) if entry.key.endswith(".layer_norm_weight")]
+    spelling = {".".join(in_local_spec(key)): key for keys in from_all(in_a_linear) for key in keys}
+
+    def read(_: Path) -> tuple[Options, dict[str, Tensor]]:
+        options, tensors = from_peft.read(locate(folder), checkpoint)
+        for _linear, adapter in adapters_of(model):
+            if adapter.options.rank != options.rank:
+                raise ValueError(
+                    f"{folder} needs adapters of rank {options.rank}, and the model's have rank "
+                    f"{adapter.options.rank}. Megatron fuses q, k and v, and gate and up, so separate A factors for "
+                    "them add up. Load it into a model without adapters, or inject that rank."
+                )
+        return options, {spelling.get(key, key): tensor for key, tensor in tensors.items()}
+
+    return storage.put(model, user_path(folder), read, check_base)
+
+
+def locate(folder: str | os.PathLike[str]) -> Path:
+    try:
+        return Repository(folder).fetch(*to_peft.FILES)
+    except ValueError as error:
+        raise ValueError(f"cannot use the adapter {folder}: {error}") from error
+
+
+def _checkpoint_of(model: Model) -> Checkpoint:
+    for _, module, _ in named_modules(model):
+        if checkpoint := vars(module).get("mc2_checkpoint"):
+            return checkpoint
+    raise ValueError(
+        "mc2: this model is not from mc2.hf.load, so its Hugging Face base is unknown. Use mc2.lora.save and "
+        "mc2.lora.load, and convert the file with: mc2 export ADAPTER --base NAME --to FOLDER"
+    )

@@ -1,0 +1,208 @@
+"""Reading a peft adapter as the contents of an mc2 adapter file, with one rank and one alpha for all layers."""
+
+import base64
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mc2.hf.checkpoint import Checkpoint, Reader, read_json
+from mc2.hf.names import EMBEDDING, Fusion, renamed, stack_of
+from mc2.hf.to_peft import CONFIG, NOTES, NOTES_VERSION, PREFIX, WEIGHTS
+from mc2.hf.trained import samples_of
+from mc2.lora.options import Options, checked_options
+
+_UNDERSTOOD = {
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
+    # The tensors show what these chose.
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "bias", "ensure_weight_tying"),
+    # These leave the function alone.
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
+    *("inference_mode", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "fan_in_fan_out"),
+}
+_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class _Factors(NamedTuple):
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tensor]]:
+    try:
+        config = _config(folder)
+        stored, notes = _tensors(folder)
+        factors = _take_factors(stored, config, checkpoint)
+        scale = _scale(config, config["r"], config["lora_alpha"])
+        fused = {name: pair for name, fusion in checkpoint.table.items() if (pair := _fused(fusion, factors, scale))}
+        tensors = _take_whole(stored, checkpoint)
+        if stored:
+            raise ValueError(f"it has {min(stored)}, and {checkpoint.name} has no place for that.")
+        if not fused:
+            raise ValueError("it adapts no layer.")
+        rank = max(len(a) for a, _ in fused.values())
+        is_plain = rank == config["r"] and not config.get("use_rslora")
+        alpha, dropout = config["lora_alpha"] if is_plain else scale * rank, config.get("lora_dropout") or 0.0
+        options = checked_options(rank, alpha, notes.get("dropout", dropout), _targets(list(fused), checkpoint))
+    except ValueError as error:
+        raise ValueError(f"cannot use the adapter {folder}: {str(error).removeprefix('mc2: ')}") from error
+    samples = safetensors.torch.load(base64.b64decode(notes["base_samples"])) if notes else {}
+    if unsampled := [name for name in fused if f"{name}.base_sample" not in samples]:
+        samples |= {f"{x.name}.base_sample": x.values for x in samples_of(checkpoint, unsampled)}
+    for name, (a, b) in fused.items():
+        # Zeros in both factors get no gradient, so a narrower layer keeps its own rank in training.
+        tensors[f"{name}.lora_A"] = F.pad(a, (0, 0, 0, rank - len(a)))
+        tensors[f"{name}.lora_B"] = F.pad(b, (0, rank - len(a)))
+        tensors[f"{name}.base_sample"] = samples[f"{name}.base_sample"]
+    return options, tensors
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).is_file():
+        raise ValueError(f"it has no {CONFIG}. For a file from mc2.lora.save, use mc2.lora.load.")
+    config = {"r": 8, "lora_alpha": 8} | read_json(folder / CONFIG)
+    if config.get("peft_type") != "LORA":
+        raise ValueError(f"its peft_type is {config.get('peft_type')!r}, and mc2 has only LORA.")
+    checked_options(config["r"], config["lora_alpha"], 0.0, None)
+    # Each variant of LoRA is off by default, so this also refuses those that peft has yet to add.
+    if key := min((key for key, value in config.items() if value and key not in _UNDERSTOOD), default=None):
+        raise ValueError(
+            f"it has {key} = {config[key]!r}, and mc2 has only plain LoRA. Fold it in with peft's merge_and_unload, "
+            "and load the result with mc2.hf.load."
+        )
+    if (start := config.get("init_lora_weights", True)) not in _KEEPS_THE_BASE:
+        raise ValueError(
+            f"it has init_lora_weights = {start!r}, which can change the base weights. Save it from peft as a plain "
+            "LoRA, with path_initial_model_for_weight_conversion."
+        )
+    return config
+
+
+def _tensors(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not (folder / WEIGHTS).is_file():
+        raise ValueError(f"it has no {WEIGHTS}. mc2 never unpickles a .bin file: load it in peft, and save it again.")
+    try:
+        with safetensors.safe_open(folder / WEIGHTS, "pt") as opened:
+            notes = json.loads((opened.metadata() or {}).get(NOTES, "{}"))
+            tensors = {renamed(key.removeprefix(PREFIX)): opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{WEIGHTS} is cut off or damaged ({error}). Copy or save it again.") from error
+    if key := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
+        raise ValueError(f"it has NaN or infinity in {key}. Use an adapter from before training diverged.")
+    return tensors, notes if notes.get("version") == NOTES_VERSION else {}
+
+
+def _scale(config: dict[str, Any], rank: int, alpha: float) -> float:
+    return alpha / (rank**0.5 if config.get("use_rslora") else rank)
+
+
+def _rank_and_scale(config: dict[str, Any], name: str) -> tuple[int, float]:
+    def chosen(patterns: dict[str, Any] | None, default: Any) -> Any:
+        return next((x for key, x in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", name)), default)
+
+    rank = chosen(config.get("rank_pattern"), config["r"])
+    return rank, _scale(config, rank, chosen(config.get("alpha_pattern"), config["lora_alpha"]))
+
+
+def _take_factors(stored: dict[str, Tensor], config: dict[str, Any], checkpoint: Checkpoint) -> dict[str, _Factors]:
+    """Those of each linear, by the table's name for it. They leave ``stored``."""
+    factors, used, experts = {}, set(), checkpoint.architecture.config["num_moe_experts"]
+    for fusion in checkpoint.table.values():
+        if fusion.split is None or "model.embed_tokens" in fusion.rows:
+            continue
+        for module, rows in fusion.rows.items():
+            if stack := stack_of(fusion, module):
+                # peft wraps the experts once for each stack, so only the shapes tell whose factors are whose.
+                outer, sides = stack.name.rpartition(".")[0], fusion.shape()
+                owner = next((x for x in (outer, f"{outer}.base_layer") if _sides(stored, x) == sides), None)
+                if owner:
+                    rank, scale = _rank_and_scale(config, stack.name)
+                    a, b = _pair(stored, owner, rank * experts, sides, checkpoint.name)
+                    b = b[stack.first_row : stack.first_row + rows, stack.expert :: experts]
+                    factors[module] = _Factors(a.chunk(experts)[stack.expert], b, scale)
+                    used.add(owner)
+            if any(f"{renamed(module)}.lora_{letter}.weight" in stored for letter in "AB"):
+                rank, scale = _rank_and_scale(config, module)
+                pair = _pair(stored, renamed(module), rank, fusion.shape(module=module), checkpoint.name)
+                factors[module] = _Factors(*pair, scale)
+                used.add(renamed(module))
+    for owner in used:
+        del stored[f"{owner}.lora_A.weight"], stored[f"{owner}.lora_B.weight"]
+    if key := min((key for key in stored if ".lora_" in key), default=None):
+        raise ValueError(
+            f"it has {key}, which fits no linear of {checkpoint.name} that mc2 can adapt. mc2 has no adapter for an "
+            "embedding, a tied output layer or a router."
+        )
+    return factors
+
+
+def _sides(stored: dict[str, Tensor], owner: str) -> tuple[int, ...] | None:
+    a, b = (stored.get(f"{owner}.lora_{letter}.weight") for letter in "AB")
+    return None if a is None or b is None else (*b.shape[:1], *a.shape[1:])
+
+
+def _pair(stored: dict[str, Tensor], owner: str, rank: int, sides: tuple[int, ...], base: str) -> tuple[Tensor, Tensor]:
+    shapes = {f"{owner}.lora_A.weight": (rank, sides[1]), f"{owner}.lora_B.weight": (sides[0], rank)}
+    for key, shape in shapes.items():
+        if key not in stored or stored[key].shape != shape:
+            found = f"has {key} as {tuple(stored[key].shape)}" if key in stored else f"lacks {key}"
+            raise ValueError(f"it {found}, and its rank and {base} call for {shape}.")
+    a, b = (stored[key] for key in shapes)
+    return a, b
+
+
+def _fused(fusion: Fusion, factors: dict[str, _Factors], scale: float) -> tuple[Tensor, Tensor] | None:
+    """The distinct ``A`` factors one below the other, and each ``B`` in the columns of its own."""
+    found = {module: factors[module] for module in fusion.rows if module in factors}
+    if not any(x.a.any() or x.b.any() for x in found.values()):
+        return None
+    distinct: list[Tensor] = []
+    for x in found.values():
+        distinct += [] if any(torch.equal(x.a, a) for a in distinct) else [x.a]
+    blocks = []
+    for module, rows in fusion.rows.items():
+        blocks.append(block := torch.zeros(rows, sum(map(len, distinct))))
+        for a, columns in zip(distinct, block.split([len(a) for a in distinct], 1), strict=True):
+            if module in found and torch.equal(found[module].a, a):
+                columns.copy_(found[module].b.float() * (found[module].scale / scale))
+    return torch.cat(distinct).float(), fusion.joined(blocks)
+
+
+def _take_whole(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """What ``modules_to_save`` and ``bias`` trained, where it differs from the base. It leaves ``stored``."""
+    if not stored:
+        return {}
+    for key in [key for key in stored if ".base_layer." in key]:
+        stored[key.replace(".base_layer.", ".")] = stored.pop(key)
+    is_tied = checkpoint.architecture.gpt["share_embeddings_and_output_weights"]
+    head = stored.pop("lm_head.weight", None) if is_tied else None
+    reader, whole = Reader(checkpoint), {}
+    for name, fusion in checkpoint.table.items():
+        for tensor in ("weight", "bias") if fusion.has_bias else ("weight",):
+            keys = {f"{module}.{tensor}": rows for module, rows in fusion.rows.items()}
+            if not any(renamed(key) in stored for key in keys) and not (name == EMBEDDING and head is not None):
+                continue
+            base = [reader.read(key, slice(0, rows)).float() for key, rows in keys.items()]
+            new = [stored.pop(renamed(key), old).float() for key, old in zip(keys, base, strict=True)]
+            for key, old, part in zip(keys, base, new, strict=True):
+                if part.shape != old.shape:
+                    shapes = f"{tuple(part.shape)}, and {checkpoint.name} has {tuple(old.shape)}"
+                    raise ValueError(f"it has {key} as {shapes}.")
+            if is_tied and name == EMBEDDING and not torch.equal(new[0], base[0] if head is None else head.float()):
+                raise ValueError("it trained the embedding and the output layer apart, and the model ties them.")
+            if not all(map(torch.equal, base, new)):
+                whole[f"{name}.{tensor}"] = fusion.joined(new)
+    return whole
+
+
+def _targets(adapted: list[str], checkpoint: Checkpoint) -> list[str]:
+    """The last part of a name, where every such layer is adapted."""
+    partly = {name.rpartition(".")[2] for name in checkpoint.table.keys() - set(adapted)}
+    return list(dict.fromkeys(name if (last := name.rpartition(".")[2]) in partly else last for name in adapted))

@@ -1,0 +1,67 @@
+"""The contents of an adapter file, checked against a checkpoint and named as its table is."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mc2.hf.checkpoint import Checkpoint, Reader
+from mc2.hf.names import EMBEDDING, OUTPUT, in_local_spec
+from mc2.lora import base_check
+from mc2.lora.options import Options
+
+
+class Trained(NamedTuple):
+    """By Hugging Face's names. Modules that Megatron fuses share their ``A``."""
+
+    options: Options
+    factors: dict[str, tuple[Tensor, Tensor]]  # by module
+    tensors: dict[str, Tensor]  # parameters that were trained whole
+    samples: dict[str, Tensor]  # of the base, under the adapter file's own keys
+
+
+def unfused(options: Options, stored: dict[str, Tensor], checkpoint: Checkpoint) -> Trained:
+    trained = Trained(options, {}, {}, {})
+    for key, tensor in stored.items():
+        module, name = in_local_spec(key)
+        fusion = checkpoint.table.get(module)
+        if fusion is None or (name == "bias" and not fusion.has_bias):
+            raise ValueError(f"the adapter has {key}, which {checkpoint.name} lacks. Name the base that it is for.")
+        shapes = {
+            "weight": fusion.shape(),
+            "bias": fusion.shape("bias"),
+            "lora_A": (options.rank, fusion.columns),
+            "lora_B": (fusion.shape()[0], options.rank),
+        }
+        if module in (EMBEDDING, OUTPUT) and name in ("weight", "lora_B"):
+            tensor = tensor[: fusion.shape()[0]]  # without the vocabulary's padding
+        if name != "base_sample" and tensor.shape != shapes.get(name):
+            raise ValueError(
+                f"the adapter has {key} as {tuple(tensor.shape)}, and {checkpoint.name} needs {shapes.get(name)}. "
+                "Name the base that it is for."
+            )
+        if name == "base_sample":
+            trained.samples[key] = tensor
+        elif name == "lora_B":
+            trained.factors.update({x: (stored[f"{module}.lora_A"], b) for x, b in fusion.parted(tensor).items()})
+        elif name != "lora_A":
+            trained.tensors.update({f"{x}.{name}": part for x, part in fusion.parted(tensor).items()})
+    return trained
+
+
+def samples_of(checkpoint: Checkpoint, modules: list[str]) -> list[base_check.Sample]:
+    """As ``base_check.sample`` would take them from the loaded model."""
+    reader, samples = Reader(checkpoint), []
+    for module in modules:
+        fusion = checkpoint.table[module]
+        first = next(iter(fusion.rows))
+        rows, columns = (1, base_check.SIZE) if fusion.split == 0 else (base_check.SIZE, 1)
+        corner = slice(0, min(rows, fusion.rows[first])), slice(0, min(columns, fusion.shape()[1]))
+        values = reader.read(f"{first}.weight", *corner).float().flatten().clone()
+        samples.append(base_check.Sample(module, fusion.split == 0, values))
+    return samples
+
+
+def check_base(options: Options, stored: dict[str, Tensor], checkpoint: Checkpoint, source: Path) -> None:
+    modules = [key.removesuffix(".base_sample") for key in stored if key.endswith(".base_sample")]
+    base_check.compare(samples_of(checkpoint, modules), options, stored, source)
