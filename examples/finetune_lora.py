@@ -1,60 +1,91 @@
-"""Fine-tunes distilgpt2 with LoRA, under tensor and sequence parallelism, and saves the adapter.
+"""Fine-tunes a Hugging Face model with LoRA in Megatron, on whatever devices there are, and leaves a peft adapter.
 
-pip install -e ".[examples]"
-torchrun --standalone --nproc-per-node 2 -m mc2 run examples/finetune_lora.py --use-mc2 [--text FILE]
+pip install ".[hf]"
+python examples/finetune_lora.py [--data FILE]
 """
 
-import gpt2
+import argparse
+import random
+from typing import Any
+
+import ranks
+import texts
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from transformers import GPT2LMHeadModel
 
 import mc2
 
+SAVE_INTERVAL = 10
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    ranks.add_arguments(parser)
+    parser.add_argument("--data", type=texts.path, help="UTF-8 text, or chat JSONL (default: Python's reference)")
+    parser.add_argument("--output", type=texts.path, default="adapter", help="the peft folder (default: adapter)")
+    parser.add_argument("--resume", action="store_true", help="train the adapter in --output for more steps")
+    for name, default, meaning in (
+        ("steps", 30, "optimizer steps"),
+        ("batch-size", 2, "sequences in a step, on each data-parallel replica"),
+        ("seq-length", 256, "the most tokens in a sequence"),
+        ("held-out", 8, "sequences at the file's end that are only evaluated, up to a quarter of all"),
+        ("lora-rank", 8, "the adapters' rank"),
+    ):
+        parser.add_argument(f"--{name}", type=ranks.positive, default=default, help=f"{meaning} (default: {default})")
+    parser.add_argument("--lr", type=float, default=1e-3)
+    args = parser.parse_args()
+    if (args.output / "adapter_config.json").exists() != args.resume:
+        found = "no adapter to resume" if args.resume else "an adapter. Add --resume, or name another --output"
+        parser.error(f"{args.output} holds {found}.")
+    return args
+
+
+def train(model: Any, sequences: list[texts.Sequence], args: argparse.Namespace, seed: float) -> None:
+    from megatron.core import distributed, parallel_state
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    config = model.config
+    ddp_config = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+    ddp = distributed.DistributedDataParallel(config, ddp_config, model)
+    settings = OptimizerConfig(lr=args.lr, weight_decay=0.0, bf16=config.bf16, params_dtype=config.params_dtype)
+    optimizer = get_megatron_optimizer(settings, [ddp])
+    replica, replicas = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+    order, waiting = random.Random(seed), []
+    for step in range(1, args.steps + 1):
+        while len(waiting) < args.batch_size * replicas:
+            waiting += order.sample(sequences, len(sequences))
+        batch = [waiting.pop(0) for _ in range(args.batch_size * replicas)]
+        ddp.zero_grad_buffer()
+        optimizer.zero_grad()
+        loss = texts.summed_loss(ddp, batch[replica::replicas]) / texts.count(batch)
+        (loss * replicas).backward()  # DDP takes the replicas' mean
+        distributed.finalize_model_grads([ddp])  # it also sums the gradients of the factors that ranks share
+        optimizer.step()
+        dist.all_reduce(loss := loss.detach(), group=parallel_state.get_data_parallel_group())
+        ranks.say(f"step {step}/{args.steps}: loss {loss.item():.4f}")
+        if step % SAVE_INTERVAL == 0 or step == args.steps:
+            mc2.hf.save_adapter(model, args.output)
+
 
 def main() -> None:
-    parser = gpt2.argument_parser(__doc__)
-    parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--rank", type=int, default=8)
-    parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--output", default="adapter.safetensors")
-    args = parser.parse_args()
+    args = arguments()
+    ranks.launch(args)
+    training, held_out = texts.split(args)
+    ranks.start(args.model)
+    model = mc2.hf.load(args.model, params_dtype=torch.float32 if ranks.device().type == "cpu" else torch.bfloat16)
+    if args.resume:
+        mc2.hf.load_adapter(model, args.output)
+    else:
+        mc2.lora.inject(model, rank=args.lora_rank, alpha=2 * args.lora_rank)
+    mc2.hf.save_adapter(model, args.output)  # so that a bad --output shows before the work is done
 
-    gpt2.start_ranks()
-    training, held_out = gpt2.read_sequences(args)
-    source = GPT2LMHeadModel.from_pretrained(args.model).eval()
-    model = gpt2.to_megatron(source)
-    with torch.no_grad():
-        rows = held_out[:2].cpu()
-        theirs = F.cross_entropy(source(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten()).item()
-    ours = gpt2.mean_loss(model, held_out[:2])
-    gpt2.say(f"loss before tuning: Megatron {ours:.6f}, transformers {theirs:.6f}")
-    if not abs(ours - theirs) <= 1e-4:
-        raise SystemExit(f"The losses differ by more than 1e-4, so {args.model} was not converted rightly.")
-    del source
-
-    mc2.lora.inject(model, rank=args.rank, alpha=2 * args.rank)
-    ddp = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
-    optimizer = get_megatron_optimizer(OptimizerConfig(lr=args.lr, weight_decay=0.0), [ddp])
-    before = gpt2.mean_loss(model, held_out)
-    picks = torch.randint(len(training), (args.steps, args.batch_size), generator=torch.Generator("cpu").manual_seed(0))
-    for step, pick in enumerate(picks, start=1):
-        ddp.zero_grad_buffer()
-        loss = gpt2.token_losses(ddp, training[pick]).mean()
-        loss.backward()
-        finalize_model_grads([ddp])  # sums the replicated factors' gradients
-        optimizer.step()
-        gpt2.say(f"step {step}/{args.steps}: loss {loss.item():.4f}")
-
-    gpt2.say(f"held-out loss: {before:.4f} before, {gpt2.mean_loss(model, held_out):.4f} after")
-    mc2.lora.save(model, args.output)
-    gpt2.say(f"saved the adapter to {args.output}")
-    dist.destroy_process_group()
+    ranks.say(f"{texts.count(training)} tokens to learn from, and {texts.count(held_out)} held out")
+    before = texts.mean_loss(model, held_out)
+    ranks.say(f"held-out loss before: {before:.4f}")
+    train(model, training, args, seed=round(before, 2) if args.resume else 0)  # a resumed run takes another order
+    ranks.say(f"held-out loss after: {texts.mean_loss(model, held_out):.4f}")
+    ranks.say(f"the adapter is in {args.output}, for peft.PeftModel.from_pretrained")
 
 
 if __name__ == "__main__":
-    main()
+    ranks.run(main)

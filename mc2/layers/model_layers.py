@@ -68,7 +68,7 @@ def usable_linears(model: Model, caller: str) -> list[Linear]:
     if not linears and not any(base.__module__.startswith("megatron.") for base in bases):
         raise ValueError(
             f"mc2: {caller} works on Megatron's column and row linears, and this {type(chunks_of(model)[0]).__name__} "
-            "is not a Megatron model. Convert it first, as examples/gpt2.py does for a Hugging Face model."
+            "is not a Megatron model. Load a Hugging Face model with mc2.hf.load."
         )
     names = {name for name, _, _ in modules if name.endswith(("linear_qkv", "linear_fc1"))}
     if names and not linears and sys.modules.keys() & {"mindspeed", "megatron_adaptor"}:

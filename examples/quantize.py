@@ -1,0 +1,41 @@
+"""Measures a Hugging Face model's perplexity, in fp32 and after mc2.quantize.
+
+pip install ".[hf]"
+python examples/quantize.py --ranks 3 [--data FILE]
+"""
+
+import argparse
+import math
+
+import ranks
+import texts
+import torch
+
+import mc2
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    ranks.add_arguments(parser)
+    parser.add_argument("--data", type=texts.path, help="UTF-8 text, or chat JSONL (default: Python's reference)")
+    parser.add_argument("--seq-length", type=ranks.positive, default=128)
+    # On fewer tokens, chance moves the result by as much as quantizing does.
+    parser.add_argument("--held-out", type=ranks.positive, default=64, help="how many of the last sequences to use")
+    args = parser.parse_args()
+    ranks.launch(args)
+    _, held_out = texts.split(args)
+    ranks.start(args.model)
+
+    def perplexity(kind: str | None) -> float:
+        model = mc2.hf.load(args.model, params_dtype=torch.float32).requires_grad_(False)
+        return math.exp(texts.mean_loss(mc2.quantize(model, kind) if kind else model, held_out))
+
+    wide = perplexity(None)
+    ranks.say(f"fp32: perplexity {wide:.3f} on {texts.count(held_out)} tokens")
+    for kind in ("int8", "fp8"):
+        narrow = perplexity(kind)
+        ranks.say(f"{kind}: perplexity {narrow:.3f} ({narrow / wide - 1:+.2%})")
+
+
+if __name__ == "__main__":
+    ranks.run(main)

@@ -1,0 +1,143 @@
+"""The Hugging Face examples. Those that start a process use the pretrained model that MC2_TEST_MODEL names."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+
+from tests.support import hf_models, models
+from tests.support.commands import ROOT, run, succeeded
+from tests.support.pool import run_on
+
+pytestmark = hf_models.needs_hf
+EXAMPLES = ROOT / "examples"
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "content": "a"},
+    {"role": "user", "content": "And, [b]?"},
+    {"role": "assistant", "content": "Yes.\nNo."},
+]
+LINE = json.dumps({"messages": CHAT})
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return hf_models.write(tmp_path_factory.mktemp("base"), "llama")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(base):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(base)
+
+
+def read(file, tokenizer, length=200):
+    from examples import texts
+
+    return texts.read(file, tokenizer, length)
+
+
+def learnt(sequences, tokenizer):
+    return [tokenizer.decode([token for token, keep in zip(*x, strict=True) if keep]) for x in sequences]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("chat.jsonl", f"{LINE}\n{LINE}\n"),
+        ("CHAT.JSONL", f"\ufeff\r\n{LINE}\r\n\r\n\ufeff{LINE}"),
+        ("chat.jsonl.txt", f"{LINE}\r{LINE}\r"),
+        ("chat.json", json.dumps([{"id": 1, "messages": CHAT}] * 2, indent=2)),
+    ],
+    ids=["clean", "windows", "as text", "array"],
+)
+def test_only_a_chats_answers_are_learnt(tokenizer, tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert learnt(read(tmp_path / name, tokenizer), tokenizer) == ["a</s>Yes.\nNo.</s>"] * 2
+
+
+def test_every_token_of_a_text_is_predicted_once(tokenizer, tmp_path):
+    (file := tmp_path / "notes.md").write_text("{a}\nbc\nd", "utf-8-sig", newline="\r\n")
+    assert learnt(read(file, tokenizer, 3), tokenizer) == ["{a}\n", "\nbc\n", "\nd"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{LINE}\n\n{LINE[:-9]}", "line 3: not JSON"),
+        (f'{LINE}\n{{"prompt": "a"}}', 'line 2: expected {"messages"'),
+        (LINE.replace("user", "human"), "not 'human'"),
+        (json.dumps({"messages": CHAT[:2]}), "no answer by the assistant"),
+        (LINE.replace("Be brief.", "long " * 50), "Raise --seq-length to"),
+        (LINE.encode("utf-16"), "saved as UTF-8"),
+        (LINE.encode("utf-16-le"), "Save it as UTF-8"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_refused_with_its_line(tokenizer, tmp_path, text, message):
+    (file := tmp_path / "chat.jsonl").write_bytes(text if isinstance(text, bytes) else text.encode())
+    with pytest.raises(ValueError, match=message):
+        read(file, tokenizer)
+
+
+def trained_by_the_example(base, folder, sequences, tp):
+    import argparse
+
+    import mc2
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLES)
+        import finetune_lora
+        import texts
+    models.start(tp=tp)
+    sequences, model = [texts.Sequence(*x) for x in sequences], mc2.lora.inject(mc2.hf.load(base))
+    before = texts.mean_loss(model, sequences)
+    finetune_lora.train(model, sequences, argparse.Namespace(lr=1e-2, steps=3, batch_size=tp, output=folder), seed=0)
+    return before, texts.mean_loss(model, sequences)
+
+
+@pytest.mark.parametrize("world", [2])
+def test_the_examples_loss_is_pefts_under_tensor_or_data_parallelism(world, base, tokenizer, tmp_path):
+    (file := tmp_path / "chat.jsonl").write_text("\n".join(json.dumps({"messages": CHAT[:n]}) for n in (3, 5, 5)))
+    sequences = [tuple(x) for x in read(file, tokenizer)]
+    found = [
+        run_on(world, trained_by_the_example, base=base, folder=tmp_path / "out", sequences=sequences, tp=tp)[0]
+        for tp in (1, 2)
+    ]
+    theirs, losses = hf_models.theirs(base, tmp_path / "out"), []
+    for tokens, is_learnt in (map(torch.tensor, x) for x in sequences):
+        logits = theirs(tokens[None, :-1]).logits[0]
+        losses.append(torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")[is_learnt[1:]])
+    assert found[0] == pytest.approx(found[1], abs=1e-3)
+    assert found[1][1] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
+    assert found[1][1] < found[1][0]
+
+
+@hf_models.pretrained
+def test_one_command_lowers_the_held_out_loss_and_resumes(tmp_path):
+    chats = [[("user", f"Whom does rank {i} send to?"), ("assistant", f"To rank {i + 1}, 你好.")] for i in range(12)]
+    lines = [json.dumps({"messages": [{"role": r, "content": c} for r, c in x]}, ensure_ascii=False) for x in chats]
+    (file := tmp_path / "my chats.jsonl").write_text("\n".join(lines), "utf-8-sig", newline="\r\n")
+    command = [sys.executable, EXAMPLES / "finetune_lora.py", "--model", hf_models.PRETRAINED, "--data", file]
+    command += ["--steps", "3", "--output", tmp_path / "out"]
+
+    def losses(*options):
+        return list(map(float, re.findall(r"held-out loss \w+: (\S+)", succeeded(run([*command, *options])).stdout)))
+
+    before, after = losses()
+    assert "Add --resume" in run(command).stderr
+    resumed, last = losses("--resume", "--ranks", "2")
+    assert resumed == pytest.approx(after, abs=2e-4)
+    assert last < after < before
+
+
+@hf_models.pretrained
+def test_quantized_perplexity_stays_near_fp32s():
+    command = [sys.executable, EXAMPLES / "quantize.py", "--model", hf_models.PRETRAINED, "--ranks", "3"]
+    found = dict(re.findall(r"(\w+): perplexity (\S+)", succeeded(run([*command, "--held-out", "8"])).stdout))
+    assert 0 < abs(float(found["int8"]) / float(found["fp32"]) - 1) <= 0.01
+    assert 0 < abs(float(found["fp8"]) / float(found["fp32"]) - 1) <= 0.02
