@@ -38,8 +38,8 @@ def test_the_default_spec_is_fused_and_resumes(tmp_path):
     job = (folders, with_adaptor(script, tmp_path), MOCK_DATA)
     fused = launch(*job, "--use-mc2", saving(tmp_path))
     assert_trains_alike(fused, launch(*job))
-    # Nine linears, each with a transfer in both passes. The five column layers also gather their input again.
-    assert (fused.overlapped, fused.transfers) == (23, 23)
+    # The embedding and nine linears have a transfer in both passes. The five column layers also gather again.
+    assert (fused.overlapped, fused.transfers) == (25, 25)
     resumed = launch(*job, "--use-mc2", from_step_2(tmp_path))
     assert resumed.norms == fused.norms[2:]
 
@@ -49,7 +49,7 @@ def test_lora_fusion_is_fused_and_its_checkpoints_resume_without_mc2(tmp_path):
     fused = launch(*job, "--finetune --use-mc2", saving(tmp_path))
     assert_trains_alike(fused, launch(*job, "--finetune"))
     # The first layer's input needs no gradient, so its adapter's gradient travels alone.
-    assert (fused.overlapped, fused.transfers) == (17, 18)
+    assert (fused.overlapped, fused.transfers) == (18, 19)
     resumed = launch(*job, from_step_2(tmp_path))
     assert resumed.norms == pytest.approx(fused.norms[2:], rel=1e-2)
 
@@ -57,7 +57,7 @@ def test_lora_fusion_is_fused_and_its_checkpoints_resume_without_mc2(tmp_path):
 def test_our_lora_flags_adapt_mindspeed_llms_default_spec(tmp_path):
     job = (*checkouts("MC2_TEST_MINDSPEED_LLM", "posttrain_gpt.py"), LLM, instruction_data(tmp_path))
     fused = launch(*job, f"--finetune --use-mc2 --mc2-lora-rank 8 --mc2-lora-save {tmp_path}/a", saving(tmp_path))
-    assert (fused.overlapped, fused.transfers) == (17, 18)
+    assert (fused.overlapped, fused.transfers) == (18, 19)
     factors = [tensor for key, tensor in load_file(tmp_path / "a/adapter.safetensors").items() if "lora_B" in key]
     assert [bool(factor.any()) for factor in factors] == [True] * 8
     resumed = launch(*job, "--mc2-lora-rank 8", from_step_2(tmp_path))
