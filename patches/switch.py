@@ -10,7 +10,7 @@ from mc2.core.config import current_settings, turbo_config
 from mc2.core.log import global_rank, logger, warn_once
 from mc2.layers.megatron_rules import ONE_RANK
 
-from . import accumulation, embedding, foreign_layers, fused_loss, linears, lora_job, mindspeed
+from . import accumulation, embedding, foreign_layers, fused_loss, linears, lora_job, mindspeed, moe
 from .watcher import WITHOUT_SEQUENCE_PARALLEL, Watcher
 
 
@@ -29,6 +29,7 @@ def enable(**settings: Any) -> None:
             embedding.apply(stack, layers)
             foreign_layers.apply(stack, layers)
             fused_loss.apply(stack)
+            moe.apply(stack)
             stack.callback(Watcher().close)
             patch_state.undo = stack.pop_all()
     turbo_config.update(**settings)
@@ -53,6 +54,7 @@ def initialize_cfg_from_args(args: argparse.Namespace) -> None:
     enable(**settings_from(args))
     if global_rank() == 0:
         if getattr(args, "tensor_model_parallel_size", None) == 1:
-            logger.warning("--use-mc2 will fuse nothing: %s.", ONE_RANK)
+            if getattr(args, "expert_model_parallel_size", 1) == 1:
+                logger.warning("--use-mc2 will fuse nothing: %s.", ONE_RANK)
         elif not getattr(args, "sequence_parallel", True):
             warn_once(WITHOUT_SEQUENCE_PARALLEL)

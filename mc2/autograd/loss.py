@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from mc2.autograd.linear import Gradients
 from mc2.autograd.passes import COLUMN, LinearOptions
-from mc2.autograd.weight_grad import weight_gradient
+from mc2.autograd.weight_grad import added_to_main_grad, weight_gradient
 from mc2.backends.matmul import multiply
 from mc2.backends.pieces import Piece, piece_of
 from mc2.core.call import GATHER, REFERENCE, ParallelContext
@@ -218,8 +218,7 @@ def _weight_gradient(
         logits.scatter_(1, index, torch.where(owned, at_label, logits.gather(1, index)))
         part.main_grad = sums[words]  # type: ignore[attr-defined]
         weight_gradient(x, block.rounded(logits), part)
-    # With no tokens this adds nothing, and tells Megatron's DDP that main_grad is filled.
-    return sums if main_grad is None else weight_gradient(x[:0], x.new_empty(0, len(weight)), fused_into)
+    return sums if main_grad is None else added_to_main_grad(fused_into)
 
 
 def _find(label: Tensor, words: int) -> tuple[Tensor, Tensor]:

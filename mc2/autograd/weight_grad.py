@@ -19,12 +19,17 @@ def weight_gradient(x: Tensor, grad_output: Tensor, fused_into: Tensor | None) -
             return grad_output.t().mm(x)
         if x.numel() and grad_output.numel():
             _accumulate_fastest(x, grad_output, main_grad)
-        if not hasattr(fused_into, "grad_added_to_main_grad"):
-            return None
-        # Megatron's DDP starts its reduction from a hook that runs only if autograd is given a gradient.
-        # It reads that gradient only for a weight that something else uses too, which has zero_out_wgrad.
-        fused_into.grad_added_to_main_grad = True
-        return (torch.zeros_like if getattr(fused_into, "zero_out_wgrad", False) else torch.empty_like)(fused_into)
+        return added_to_main_grad(fused_into)
+
+
+def added_to_main_grad(weight: Tensor) -> Tensor | None:
+    """What to give autograd for a weight whose gradient is already in its ``main_grad``."""
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    # Megatron's DDP starts its reduction from a hook that runs only if autograd is given a gradient.
+    # It reads that gradient only for a weight that something else uses too, which has zero_out_wgrad.
+    weight.grad_added_to_main_grad = True
+    return (torch.zeros_like if getattr(weight, "zero_out_wgrad", False) else torch.empty_like)(weight)
 
 
 def accumulate(x: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:

@@ -33,9 +33,9 @@ class Family(NamedTuple):
 
 # The vendor gives both volumes as approximate, so each is read in decimal units, the lower reading.
 _A2 = Family("Atlas A2", (2, 4, 8), one_communicator=True, one_host=True)
-_A3 = Family("Atlas A3", (2, 4, 8, 16, 32), scatter_bytes=16 * 256e6)
+A3 = Family("Atlas A3", (2, 4, 8, 16, 32), scatter_bytes=16 * 256e6)
 _950 = Family("Ascend 950", (2, 4, 8, 16, 32), gather_bytes=63 * 256e6, scatter_bytes=16 * 256e6)
-_FAMILY_OF_SOC = {**dict.fromkeys(range(220, 226), _A2), **dict.fromkeys(range(250, 257), _A3), 260: _950}
+_FAMILY_OF_SOC = {**dict.fromkeys(range(220, 226), _A2), **dict.fromkeys(range(250, 257), A3), 260: _950}
 
 
 class Terms(NamedTuple):
@@ -50,10 +50,9 @@ _terms: weakref.WeakKeyDictionary[ProcessGroup, Terms] = weakref.WeakKeyDictiona
 
 def refusal(call: SharedCall) -> str | None:
     """Why the operators cannot take the call, or None. It sends nothing."""
-    soc = vendor().npu.get_soc_version()
-    family, world = _FAMILY_OF_SOC.get(soc), len(call.shards)
+    family, world = soc_family(), len(call.shards)
     if family is None:
-        return f"SoC version {soc} has no fused operators"
+        return f"SoC version {vendor().npu.get_soc_version()} has no fused operators"
     if call.dtype not in _DTYPES:
         return f"the operators take float16 or bfloat16, not {dtype_name(call.dtype)}"
     if world not in family.group_sizes:
@@ -125,6 +124,10 @@ def _aiv_obstacle(group: ProcessGroup) -> str | None:
     if int(config.get("hccl_buffer_size") or os.environ.get("HCCL_BUFFSIZE") or _AIV_BUFFER_MIB) < _AIV_BUFFER_MIB:
         return f"the int8 operators need HCCL_BUFFSIZE, or the group's hccl_buffer_size, at {_AIV_BUFFER_MIB} or more"
     return None
+
+
+def soc_family() -> Family | None:
+    return _FAMILY_OF_SOC.get(vendor().npu.get_soc_version())
 
 
 def vendor() -> Any:

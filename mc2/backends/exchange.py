@@ -91,6 +91,17 @@ class Exchange:
         with phase("send"):
             return self._hold([dist.all_reduce(terms, group=self._call.group, async_op=True)], [], lambda: terms)
 
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Wait:
+        """Send each rank the next so many rows of ``x``."""
+        rows = inbox = x.new_empty(sum(received), *x.shape[1:])
+        if not any(sent + received):  # HCCL documents no empty all-to-all, so an idle rank sends itself a row
+            x, inbox = x.new_zeros(2, 1, *x.shape[1:])
+            sent = received = [int(rank == self._rank) for rank in range(len(sent))]
+        inbox, x = collectives.movable(inbox), collectives.movable(x)
+        with phase("send"):
+            work = dist.all_to_all_single(inbox, x, received, sent, group=self._call.group, async_op=True)
+        return self._hold([work], [inbox, x], lambda: rows)
+
     def _counts(self, round_: Round, lengths: Sequence[int]) -> list[int]:
         return [length if round_.with_own or rank != self._rank else 0 for rank, length in enumerate(lengths)]
 

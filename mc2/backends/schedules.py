@@ -6,6 +6,7 @@ chunked      all-gathers or reduce-scatters, each of which holds rows of every r
 serial       one transfer beside one whole matmul, for calls too small to cut
 """
 
+import numpy as np
 import torch.distributed as dist
 
 from mc2.backends.exchange import ALL_TO_ALL, COLLECTIVES, SENDS, Exchange
@@ -54,6 +55,18 @@ def plan_for(call: SharedCall, settings: Settings) -> BackendPlan:
     elif schedule == "auto" or (schedule == "direct" and not can_send_directly(call)):
         schedule = "collective"
     return BackendPlan("pipelined", schedule, settings.chunks or _chunks(call, schedule))
+
+
+def plan_for_experts(call: SharedCall, settings: Settings, table: np.ndarray) -> BackendPlan:
+    """For an MoE layer, whose chunks are its stages. ``table`` counts the rows of all ranks."""
+    world = len(call.shards)
+    rows, piece = int(table.sum()) // world, _CPU_PIECE_ROWS if call.device.type == "cpu" else _ACCELERATOR_PIECE_ROWS
+    chunks = settings.chunks or max(1, min(rows // piece, _MOST_CHUNKS))
+    if settings.schedule == "serial" or (settings.schedule == "auto" and chunks == 1):
+        return BackendPlan("pipelined", "serial")
+    # An expert whose own rows are taken apart runs twice, which only many rows pay for.
+    apart = 2 * rows >= world * chunks * piece if settings.schedule == "auto" else settings.schedule != "chunked"
+    return BackendPlan("pipelined", "collective" if apart else "chunked", chunks)
 
 
 def why_exposed(call: SharedCall, plan: BackendPlan, settings: Settings) -> str:

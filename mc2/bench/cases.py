@@ -162,13 +162,7 @@ class Cases:
         if frozen:
             gpt.freeze_linears(network)
         tokens = torch.randint(model.vocabulary, (model.batch, model.length + 1)).to(self._device)
-        optimizer = torch.optim.SGD([p for p in network.parameters() if p.requires_grad], lr=1e-4)
-
-        def run() -> None:
-            gpt.loss_and_backward(network, tokens, self._group)
-            optimizer.step()
-            optimizer.zero_grad()
-
+        run = gpt.training_step(network, tokens, self._group)
         return _against_stock(run, run)
 
     def _layer(self, kind: str, shape: Shape) -> Any:

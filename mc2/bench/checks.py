@@ -10,9 +10,9 @@ from torch import Tensor
 
 import mc2
 from mc2.backends.ascend_limits import LEAST_K
-from mc2.bench import gpt
+from mc2.bench import gpt, moe
 from mc2.core import collectives
-from mc2.core.call import ALL_REDUCE, GATHER, SCATTER
+from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, GATHER, SCATTER
 
 HEAD_SIZE, BATCH = 32, 4
 LOSS = "the loss"
@@ -41,6 +41,7 @@ class Check(NamedTuple):
     trials: Callable[[Setup], Iterator[Trial]]
     operations: tuple[str, ...] = (GATHER, SCATTER)  # each must take the path under test
     dtype_suffix: str = ""  # of those operations' entries in the report
+    needs_operators: bool = True  # on an NPU, or else it is said to have fallen back
 
 
 def _linears(
@@ -126,21 +127,37 @@ def _train(setup: Setup, change: Callable[[Any], object] = lambda model: None) -
     config = gpt.transformer_config(setup.hidden, setup.hidden // HEAD_SIZE, 2, setup.dtype)
     model = gpt.build_gpt(config, LEAST_K * group.size(), setup.length, setup.device)
     change(model)
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     scale = _FLOAT16_LOSS_SCALE if setup.dtype == torch.float16 else 1.0
-    optimizer = torch.optim.SGD(trained.values(), lr=0.1 / scale, momentum=0.5)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1 / scale, momentum=0.5)
 
     def run(tokens: Tensor) -> Results:
-        loss = gpt.loss_and_backward(model, tokens, group, scale)
-        # Each gradient is one long row: a single row of an embedding's can be all rounding.
-        gradients = {name: None if p.grad is None else p.grad.flatten() for name, p in trained.items()}
-        return {LOSS: loss[None], **{f"the gradient of {name}": grad for name, grad in gradients.items()}}
+        return {LOSS: gpt.loss_and_backward(model, tokens, group, scale)[None], **_gradients(model)}
 
     windows, generator = setup.text.unfold(0, setup.length + 1, 1), torch.Generator("cpu").manual_seed(0)
     for starts in torch.randint(len(windows), (setup.steps, BATCH), generator=generator):
         step = partial(run, windows[starts].long().to(setup.device))
         yield Trial(step, step)
         optimizer.step()
+
+
+def _experts(setup: Setup) -> Iterator[Trial]:
+    """On an NPU, with enough rows for the vendor's operators."""
+    layer = moe.build_layer(moe.config_for(setup.hidden, LEAST_K, 2, setup.dtype), setup.device)
+    x, grad = (_exact_in_int8(setup)(2, setup.length, BATCH, setup.hidden)).unbind()
+
+    def run() -> Results:
+        layer.zero_grad()
+        out = layer(tokens := x.clone().requires_grad_())[0]
+        out.backward(grad)
+        return {"the MoE's output": out.detach(), "the MoE's input gradient": tokens.grad, **_gradients(layer)}
+
+    yield Trial(run, run)
+
+
+def _gradients(model: Any) -> Results:
+    # Each gradient is one long row: a single row of an embedding's can be all rounding.
+    trained = ((name, parameter.grad) for name, parameter in model.named_parameters() if parameter.requires_grad)
+    return {f"the gradient of {name}": None if grad is None else grad.flatten() for name, grad in trained}
 
 
 def _add_adapters(model: Any) -> None:
@@ -159,5 +176,6 @@ CHECKS = (
     Check("frozen GPT", partial(_train, change=gpt.freeze_linears)),
     Check("LoRA", partial(_train, change=_add_adapters)),
     Check("all-reduce", _prefill, (ALL_REDUCE,)),
+    Check("MoE", _experts, (DISPATCH, COMBINE), needs_operators=False),
     INT8,
 )

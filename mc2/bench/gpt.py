@@ -1,6 +1,7 @@
 """The real megatron.core groups, layers and GPTModel that ``verify`` and ``bench`` run."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,11 @@ def start_megatron(tensor_parallel: int, timeout_seconds: int) -> dist.ProcessGr
     from megatron.core import tensor_parallel as layers
 
     parallel_state.initialize_model_parallel(
-        tensor_parallel, distributed_timeout_minutes=math.ceil(timeout_seconds / 60), create_gloo_process_groups=False
+        tensor_parallel,
+        expert_model_parallel_size=tensor_parallel,
+        expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=math.ceil(timeout_seconds / 60),
+        create_gloo_process_groups=False,
     )
     layers.model_parallel_cuda_manual_seed(0)
     return tensor_parallel_group()
@@ -82,12 +87,12 @@ def build_linear(kind: str, k: int, n: int, dtype: torch.dtype, device: torch.de
     return RowParallelLinear(k * world, n, input_is_parallel=True, **arguments).to(device, dtype)
 
 
-def build_gpt(config: Any, vocabulary: int, length: int, device: torch.device) -> Module:
+def build_gpt(config: Any, vocabulary: int, length: int, device: torch.device) -> Any:
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
     torch.manual_seed(0)
-    spec = get_gpt_layer_local_spec(normalization=config.normalization)
+    spec = get_gpt_layer_local_spec(config.num_moe_experts, config.moe_grouped_gemm, normalization=config.normalization)
     return GPTModel(config, spec, vocabulary, length).to(device, config.params_dtype)
 
 
@@ -95,6 +100,18 @@ def freeze_linears(model: Module) -> None:
     """Leave only the embeddings and the norms to train, so that gradients must still pass through every linear."""
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("linear_" not in name and "output_layer" not in name)
+
+
+def training_step(model: Module, tokens: Tensor, group: dist.ProcessGroup) -> Callable[[], None]:
+    """Forward, backward and an SGD update."""
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-4)
+
+    def run() -> None:
+        loss_and_backward(model, tokens, group)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return run
 
 
 def loss_and_backward(model: Module, tokens: Tensor, group: dist.ProcessGroup, scale: float = 1.0) -> Tensor:

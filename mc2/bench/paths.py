@@ -16,9 +16,9 @@ _TRANSFERS = {
 
 
 def summary(entries: Iterable[Any]) -> str:
-    """The distinct paths of a report's entries, as in "ascend + pipelined (collective x1)"."""
+    """The distinct paths of a report's transfers, as in "ascend + pipelined (collective x1)"."""
     plans: dict[str, list[str]] = {}
-    for backend, _, plan in sorted({entry.path.partition(" ") for entry in entries}):
+    for backend, _, plan in sorted({entry.path.partition(" ") for entry in entries if entry.bytes}):
         plans.setdefault(backend, []).append(plan.strip("()"))
     return " + ".join(f"{backend} ({', '.join(each)})".removesuffix(" ()") for backend, each in plans.items())
 

@@ -12,6 +12,7 @@ from mc2.bench import paths
 from mc2.bench.cases import fused
 from mc2.bench.checks import LOSS, Check, Setup
 from mc2.core import collectives
+from mc2.core.call import EXPERTS, MATMUL
 
 # The largest relative difference, in a row of a layer's result or in one parameter's gradient, that rounding explains.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -59,14 +60,15 @@ def judge(check: Check, setup: Setup, in_pieces: bool) -> Verdict:
 
 
 def _judge_path(check: Check, entries: list[Any], device: torch.device, in_pieces: bool) -> tuple[str, str]:
-    if left := [entry for entry in entries if entry.backend == "megatron"]:
+    if left := [entry for entry in entries if entry.backend == "megatron" and entry.bytes]:
         return FAILED, f"not fused: {left[0].reason}"
     backend = mc2.turbo_config.backend
-    wants_operators = backend == "ascend" or (backend == "auto" and device.type == "npu")
+    wants_operators = check.needs_operators and (backend == "ascend" or (backend == "auto" and device.type == "npu"))
     verdict = OK, ""
     for operation in check.operations:
         # Some calls leave the operators by design, such as an adapter's narrow ones. So one call of each kind will do.
-        calls = [e for e in entries if e.operation == operation and e.dtype.endswith(check.dtype_suffix)]
+        names = (operation, operation.replace(MATMUL, EXPERTS))
+        calls = [e for e in entries if e.operation in names and e.dtype.endswith(check.dtype_suffix)]
         if not calls:
             return FAILED, f"not fused: no {operation} reached mc2"
         backends, reason = {call.backend for call in calls}, calls[0].reason

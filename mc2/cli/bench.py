@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 import mc2
 from mc2.backends.ascend_limits import LEAST_K
-from mc2.bench import gpt, link, loss_case, results
+from mc2.bench import gpt, link, loss_case, moe, results
 from mc2.bench.cases import GEMM, LORA_RANK, MC2, PAIR, TRANSFER, Cases, fused
 from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, Shape, parse_shape
 from mc2.bench.timing import Contender, compare
@@ -28,7 +28,7 @@ from mc2.core.files import check_writable, replacing, user_path
 from mc2.core.log import logger
 
 FORMAT_VERSION = 1
-_GROUPS = ("ops", "layers", "step", "lora", "all-reduce", "uneven", "quantized", "loss")
+_GROUPS = ("ops", "layers", "step", "lora", "all-reduce", "uneven", "quantized", "loss", "moe")
 
 Planned = tuple[str, str, Callable[[], list[Contender]]]
 """A case's name, its shape, and how to build it. Cases are built one at a time, to spare memory."""
@@ -106,6 +106,8 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
     planned = list(_plan(args, cases, linears))
     if "loss" in args.cases:
         planned += loss_case.plan(args.shape, args.gpt if args.model else None, getattr(torch, dtype), device)
+    if "moe" in args.cases:
+        planned += moe.plan(args.shape, getattr(torch, dtype), device)
 
     links = args.link or [link.Link()]
     progress = tqdm(total=len(links) * len(planned) * args.repeats, disable=None if leader else True, leave=False)
@@ -116,7 +118,7 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
         for name, shape, build in planned:
             progress.set_description(name)
             contenders = build()
-            if rate and name.startswith("GPT"):
+            if rate and name.startswith(("GPT", "MoE")):
                 contenders.append(Contender(f"{MC2}, unlimited link", contenders[-1].run, partial(_unlimited, rate)))
             figures = compare(contenders, args.repeats, device, progress.update)
             results.add_ratios(figures)

@@ -11,8 +11,10 @@ from mc2.core.config import Settings
 GATHER = "all_gather_matmul"
 SCATTER = "matmul_reduce_scatter"
 ALL_REDUCE = "matmul_all_reduce"
+DISPATCH, COMBINE = "all_to_all_matmul", "matmul_all_to_all"  # an MoE's, to the experts and back
 
 MATMUL = "matmul"
+EXPERTS = "experts"
 NO_STEP = ""
 
 OverlappedWork = Callable[[], None] | None
@@ -33,7 +35,7 @@ class SharedCall(NamedTuple):
     """One transfer and its step, described only by what every rank shares. A plan is chosen from this alone."""
 
     op: str
-    shards: tuple[int, ...]  # the rows that each rank owns, which in an all-reduce is all of them
+    shards: tuple[int, ...]  # the rows that each rank owns: all in an all-reduce, and those it sends in an MoE
     k: int
     n: int
     dtype: torch.dtype
@@ -64,7 +66,7 @@ class SharedCall(NamedTuple):
     @property
     def row_bytes(self) -> int:
         """The size of one row as it travels. An eight-bit row has an fp32 scale."""
-        if self.op != GATHER:
+        if self.op not in (GATHER, DISPATCH):
             return self.n * self.dtype.itemsize
         return self.k + 4 if self.quantized else self.k * self.dtype.itemsize
 

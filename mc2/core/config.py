@@ -73,6 +73,7 @@ class Settings:
     fused_loss: bool = _setting(
         False, SWITCH, "Compute a GPT's output layer and loss together, without ever holding all the logits."
     )
+    moe: bool = _setting(True, SWITCH, "Hide an MoE layer's all-to-alls behind its experts.")
     check: int = _setting(
         0, at_least(0), "Compare the first N calls of each shape with the reference, and stop if they differ."
     )

@@ -18,6 +18,9 @@ class Quantized(NamedTuple):
     def shape(self) -> torch.Size:
         return self.values.shape
 
+    def t(self) -> "Quantized":
+        return Quantized(self.values.t(), self.scale.t())
+
     def to(self, dtype: torch.dtype) -> Tensor:
         return self.values.float().mul_(self.scale).to(dtype)
 

@@ -21,7 +21,14 @@ _MOST_SHAPES = 1024
 _checked: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[Any, ...], int]] = weakref.WeakKeyDictionary()
 
 
-def is_due(call: SharedCall, settings: Settings) -> bool:
+def agree_if_due(call: SharedCall, settings: Settings) -> bool:
+    """Whether the call is to be checked. If so, the ranks have confirmed that they make the same one."""
+    if is_due := settings.check > 0 and _is_due(call, settings):
+        _confirm_agreement(call, settings)
+    return is_due
+
+
+def _is_due(call: SharedCall, settings: Settings) -> bool:
     """Whether this call is among the first of its shape and settings. It counts the call."""
     counts = _checked.setdefault(call.group, {})
     key = (call._replace(group=None), *_path_settings(settings).values())  # type: ignore[arg-type]
@@ -39,7 +46,7 @@ def _path_settings(settings: Settings) -> dict[str, Any]:
     return {"tune": settings.tune is not None, **{name: getattr(settings, name) for name in names}}
 
 
-def confirm_agreement(call: SharedCall, settings: Settings) -> None:
+def _confirm_agreement(call: SharedCall, settings: Settings) -> None:
     mine = {
         "call": call.describe(),
         "rows of each rank": list(call.shards),
@@ -85,6 +92,15 @@ def compare_product(
 def compare_moved(call: SharedCall, plan: BackendPlan, x: Tensor, moved: Tensor) -> None:
     """The same for a transfer with no matmul."""
     _verdict(call, plan, _moved_fault(call, x, moved))
+
+
+def compare_rows(call: SharedCall, plan: BackendPlan, rows: Tensor, expected: Tensor, exactly: bool = True) -> None:
+    """The same for an MoE's rows, which are only moved, or else multiplied on one rank."""
+    if exactly:
+        is_same = torch.equal(rows.view(torch.int8), expected.view(torch.int8))
+        _verdict(call, plan, None if is_same else "the rows that arrived differ")
+    else:
+        _verdict(call, plan, _fault(rows, expected, _row_norms(expected)[:, None].repeat(1, 2), 1))
 
 
 def _moved_fault(call: SharedCall, x: Tensor, moved: Tensor) -> str | None:

@@ -116,9 +116,7 @@ def _prepare(
 ) -> tuple[BackendPlan, bool]:
     """The call's plan, and whether its result is to be compared with the reference."""
     settings = parallel.settings
-    checked = settings.check > 0 and checking.is_due(call, settings)
-    if checked:
-        checking.confirm_agreement(call, settings)
+    checked = settings.check > 0 and checking.agree_if_due(call, settings)
     plan, reason = choose(call, settings)
     tuned = False
     if settings.tune is not None and rehearse is not None and (tuned := tuning.applies(call, settings, plan)):

@@ -118,7 +118,7 @@ def record_unfused(
     world = parallel.group.size() if parallel.group else 1  # Megatron may have no groups yet
     call = SharedCall(
         op=op or "",
-        shards=(rows,) * world if op in (GATHER, ALL_REDUCE) else (rows,) + (0,) * (world - 1),
+        shards=(rows,) * world if op not in (SCATTER, None) else (rows,) + (0,) * (world - 1),
         k=k,
         n=n,
         dtype=x.dtype,

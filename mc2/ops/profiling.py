@@ -13,7 +13,7 @@ import torch
 from tabulate import tabulate
 
 from mc2.core import ranges
-from mc2.core.call import ALL_REDUCE, GATHER, BackendPlan, SharedCall
+from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, GATHER, BackendPlan, SharedCall
 from mc2.core.files import replacing, user_path
 from mc2.core.log import global_rank, logger
 
@@ -47,6 +47,8 @@ class _Timings:
 def _rows_sent(call: SharedCall) -> int:
     """By this rank, if the transport sends no more than it must."""
     own, world = call.shards[call.group.rank()], len(call.shards)
+    if call.op in (DISPATCH, COMBINE):
+        return own
     if call.op == ALL_REDUCE:
         return 2 * own * (world - 1) // world
     return own * (world - 1) if call.op == GATHER else call.rows - own

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from mc2.core.call import ALL_REDUCE, BackendPlan, SharedCall, dtype_name
+from mc2.core.call import ALL_REDUCE, DISPATCH, BackendPlan, SharedCall, dtype_name
 
 STOCK = BackendPlan("megatron")
 
@@ -47,7 +47,14 @@ class Report(tuple[Entry, ...]):
     @property
     def fused_calls(self) -> int:
         """The matmuls that went with their transfer to the ascend or the pipelined backend."""
-        bare = ("all_gather", "reduce_scatter", "all_reduce", "lookup_reduce_scatter", "all_gather_lookup")
+        bare = (
+            "all_gather",
+            "reduce_scatter",
+            "all_reduce",
+            "all_to_all",
+            "lookup_reduce_scatter",
+            "all_gather_lookup",
+        )
         return sum(e.calls for e in self if e.backend in ("ascend", "pipelined") and e.operation not in bare)
 
     @property
@@ -141,7 +148,7 @@ class _Tally:
 
     def entry(self, plan: BackendPlan, reason: str, exposed_because: str, layer: str) -> Entry:
         call, world = self.first, len(self.first.shards)
-        name = "linear" if plan == STOCK or not call.op else call.name
+        name = call.name if plan != STOCK and call.op else "moe" if call.op == DISPATCH else "linear"
         dtype = dtype_name(call.dtype, call.quantized)
         entry = Entry(
             name, (self.fewest, self.most), call.k, call.n, dtype, world, plan.backend, str(plan), self.calls, reason

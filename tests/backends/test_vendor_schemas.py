@@ -4,14 +4,9 @@
 """
 
 import itertools
-import os
-import re
-import zipfile
-from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 import mc2
 from tests.support import models, npu_double
@@ -19,34 +14,16 @@ from tests.support.pool import on_ranks
 from tests.support.quantized import QuantizedCase
 from tests.support.unsharded import within_limits
 
-FOLDER = os.environ.get("MC2_TORCH_NPU_WHEELS")
-SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
-OPERATORS = ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base", "npu_mm_all_reduce_base")
-
-pytestmark = pytest.mark.skipif(not FOLDER, reason="set MC2_TORCH_NPU_WHEELS to a folder of torch_npu wheels")
-
-
-def put_behind_real_schemas(double, version):
-    """ParallelContext the double's operators through torch's dispatcher, which binds and type-checks each call."""
-    (wheel,) = Path(FOLDER).glob(f"torch_npu-{version}-*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        entries = yaml.safe_load(archive.read(SCHEMAS))["custom"]
-    schemas = {entry["func"].partition("(")[0]: entry["func"] for entry in entries}
-    namespace = "vendor_" + re.sub(r"\W", "_", version)
-    library = torch.library.Library(namespace, "FRAGMENT")
-    for name in OPERATORS:
-        library.define(schemas[name])
-        library.impl(name, getattr(double, name), "CPU")
-        setattr(double, name, getattr(getattr(torch.ops, namespace), name))
-    return library
+pytestmark = pytest.mark.skipif(
+    not npu_double.WHEELS, reason="set MC2_TORCH_NPU_WHEELS to a folder of torch_npu wheels"
+)
 
 
 @on_ranks(2, cpu_only=True)
-@pytest.mark.parametrize("version", ["2.7.1", "2.13.0"])
+@pytest.mark.parametrize("version", npu_double.SCHEMA_VERSIONS)
 @pytest.mark.parametrize("int8", [False, True])
 def test_every_call_binds(version, int8):
-    with npu_double.installed() as double:
-        library = put_behind_real_schemas(double, version)
+    with npu_double.installed() as double, npu_double.behind_real_schemas(double, version):
         group, x = models.start(), torch.ones(2, 256, dtype=torch.bfloat16)
         mc2.turbo_config.backend = "ascend"
         if int8:
@@ -68,4 +45,3 @@ def test_every_call_binds(version, int8):
         # The form in the vendor's manual, which its schema rejects.
         with pytest.raises(RuntimeError, match="positional"):
             double.npu_all_gather_base_mm(x, x.t(), "name", 2, None)
-        library._destroy()

@@ -20,7 +20,7 @@ NAMED = {check.name: check for check in CHECKS}
 
 
 def verdict(name, in_pieces=False, dtype=torch.float32, hidden=64):
-    models.start()
+    models.start(ep=2, etp=1)
     text = torch.frombuffer(bytearray(__doc__.encode()), dtype=torch.uint8)
     return judge(NAMED[name], Setup(torch.device("cpu"), dtype, hidden, 14, 1, text), in_pieces)
 
@@ -58,7 +58,7 @@ def test_every_check_finds_one_wrong_row_of_a_piece_on_one_rank():
 
 @on_ranks(2, cpu_only=True)
 def test_operators_that_swap_two_ranks_rows_are_found():
-    for name in [name for name in NAMED if name != "all-reduce"]:
+    for name in [name for name in NAMED if name not in ("all-reduce", "MoE")]:
         with npu_double.installed(fault="swap"):
             found = on_the_operators(name)
         assert (name, found.result, found.why[:8], found.path[:6]) == (name, "FAILED", "mismatch", "ascend")
@@ -113,6 +113,10 @@ def test_a_check_that_misses_its_path_says_so():
         ({"backend": "megatron"}, "not fused"),
         ({"operation": "all_gather"}, "not fused: no all_gather_matmul"),
     ):
-        with mock.patch.object(mc2, "report", lambda c=change, **_: [e._replace(**c) for e in report()]):
+
+        def changed(change=change, **_):
+            return [types.SimpleNamespace(**entry._asdict() | vars(entry) | change) for entry in report()]
+
+        with mock.patch.object(mc2, "report", changed):
             found = verdict("linears", in_pieces=True)
         assert (found.result, found.why[: len(why)]) == ("FAILED", why)

@@ -39,7 +39,7 @@ def test_it_gives_the_unsharded_lookup_and_gradient(dtype, fusion):
         layer = embedding_of(table, dtype, gradient_accumulation_fusion=fusion)
         layer.weight.main_grad = torch.zeros(layer.weight.shape)
         with strict_transport.on("cuda") if schedule != "serial" else contextlib.nullcontext():
-            with timeline() as events:
+            with timeline(work="aten::index_select") as events:
                 out = layer(ids)
             out.backward(grad.chunk(world)[rank].to(dtype))
         assert_same(out, expected.chunk(world)[rank])

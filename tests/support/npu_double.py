@@ -5,10 +5,15 @@ A program started with ``PATH`` on its PYTHONPATH finds a whole NPU. MindSpeed a
 """
 
 import contextlib
+import functools
+import os
+import re
 import sys
+import zipfile
 from pathlib import Path
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 
 from mc2.backends import ascend_limits
@@ -20,6 +25,8 @@ __all__ = ["A2", "A3", "ASCEND_950", "ENVIRONMENT", "FIRST_910", "PATH", "Refuse
 
 PATH = Path(__file__).parent / "npu"
 ENVIRONMENT = {"ASCEND_HOME_PATH": str(PATH), "ATB_HOME_PATH": str(PATH)}
+WHEELS = os.environ.get("MC2_TORCH_NPU_WHEELS")  # .ci/run downloads them. They are never installed
+SCHEMA_VERSIONS = ("2.7.1", "2.13.0")
 
 
 @contextlib.contextmanager
@@ -37,3 +44,30 @@ def installed(soc=A2, fault=None, takes_int8=True):
         del sys.modules["torch_npu"]
         if before:
             sys.modules["torch_npu"] = before
+
+
+@functools.cache
+def _schemas(version):
+    (wheel,) = Path(WHEELS).glob(f"torch_npu-{version}-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        text = archive.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").decode()
+    found = re.findall(r"func: '?((npu_\w+)\(.*?\) -> .*?)'? (?:impl_ns|\w+): ", " ".join(text.split()))
+    return {name: schema.replace("''", "'") for schema, name in found}
+
+
+@contextlib.contextmanager
+def behind_real_schemas(double, version):
+    """Lead the double's operators through torch's dispatcher, which binds and type-checks each call."""
+    if not WHEELS:
+        yield
+        return
+    namespace = "vendor_" + re.sub(r"\W", "_", version)
+    library = torch.library.Library(namespace, "FRAGMENT")
+    for name in _schemas(version).keys() & dir(double):
+        library.define(_schemas(version)[name])
+        library.impl(name, getattr(double, name), "CPU")
+        setattr(double, name, getattr(getattr(torch.ops, namespace), name))
+    try:
+        yield
+    finally:
+        library._destroy()

@@ -13,12 +13,12 @@ _TRANSFERS = (
 
 
 class _Matmuls(TorchDispatchMode):
-    def __init__(self, events):
+    def __init__(self, events, work):
         super().__init__()
-        self._events = events
+        self._events, self._work = events, work
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.name().startswith(("aten::mm", "aten::addmm", "aten::index_select", "aten::index_add")):
+        if func.name().startswith(self._work):
             self._events.append("mm")
         return func(*args, **(kwargs or {}))
 
@@ -34,8 +34,8 @@ class _Awaited:
 
 
 @contextlib.contextmanager
-def timeline():
-    """Yield a list of events: "mm" for a matmul or a lookup, and "send3" and "wait3" for the fourth transfer."""
+def timeline(work=("aten::mm", "aten::addmm")):
+    """Yield a list of events: "mm" for a matmul or other ``work``, and "send3" and "wait3" for the fourth transfer."""
     events = []
 
     def traced(transfer):
@@ -53,7 +53,7 @@ def timeline():
         return call
 
     replacements = {name: traced(getattr(dist, name)) for name in _TRANSFERS if hasattr(dist, name)}
-    with mock.patch.multiple(dist, **replacements), _Matmuls(events):
+    with mock.patch.multiple(dist, **replacements), _Matmuls(events, work):
         yield events
 
 

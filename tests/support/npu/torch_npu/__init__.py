@@ -20,6 +20,7 @@ if __name__ == "torch_npu":
     npu_all_gather_base_mm = double.npu_all_gather_base_mm
     npu_mm_reduce_scatter_base = double.npu_mm_reduce_scatter_base
     npu_mm_all_reduce_base = double.npu_mm_all_reduce_base
+    npu_alltoallv_gmm, npu_gmm_alltoallv = double.npu_alltoallv_gmm, double.npu_gmm_alltoallv
     npu.utils = double.npu.utils
 
     torch.utils.rename_privateuse1_backend("npu")

@@ -9,6 +9,7 @@ import types
 import torch
 import torch.distributed as dist
 
+from ._operators import npu_grouped_matmul
 from ._rules import A2, A3, ASCEND_950, is_on_host, require
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -21,7 +22,7 @@ class Double(types.ModuleType):
         self.npu = types.SimpleNamespace(get_soc_version=lambda: soc)
         self.npu.utils = types.SimpleNamespace(get_cann_version=lambda: self.cann)
         self.cann, self.hccl_config = "8.3.RC1", {}
-        self.calls = []
+        self.calls, self.grouped_matmuls = [], 0
         self.ranks_per_host = 8
         self.generation = 0  # reinit_process_group gives every communicator a new name
         self._groups, self._used, self._modes = {}, set(), {}
@@ -115,6 +116,49 @@ class Double(types.ModuleType):
         total = (x1.float() @ x2.float()).to(x1.dtype).float()
         dist.all_reduce(total, group=group)
         return total.to(x1.dtype)
+
+    def npu_grouped_matmul(self, x, weight, *, group_list, split_item, group_type, group_list_type=0, **ignored):
+        (rows,), ends = x, group_list.cumsum(0) if group_list_type else group_list
+        require(group_list.dtype == torch.int64 and not is_on_host(group_list), "group_list")
+        require(split_item in (2, 3) and len(weight) <= 128 and {w.dtype for w in weight} == {rows.dtype}, "weight")
+        require(all(w.is_contiguous() or w.mT.is_contiguous() for w in weight), "a weight is strided")
+        require((rows.t() if group_type == 2 else rows).is_contiguous(), "x is transposed only for group_type 2")
+        require(ends[-1] == rows.shape[group_type == 2] > 0, "the groups add up to the rows")
+        self.grouped_matmuls += 1
+        return npu_grouped_matmul(x, weight, group_list=ends, group_type=group_type)
+
+    def _admit_experts(self, x, weight, hcom, world, sent, received, transposed, moved_width):
+        group, weight_is_dense = self._group(hcom), weight.is_contiguous()
+        require(self.soc == A3 and world == group.size() and world in (8, 16, 32, 64, 128), "SoC, ep_world_size")
+        require(len(weight) <= 32 and len(sent) == len(received) == world * len(weight) <= 256, "experts")
+        require_matrices(x, (weight := weight.mT if transposed else weight)[0])
+        require(x.dtype in HALVES and weight_is_dense and max(weight.shape) < 65536, "dtype, weight")
+        require(len(x) == sum(sent) and min(sum(sent), sum(received)) * weight.shape[moved_width] >= 2**20, "2 MB")
+        return group, weight
+
+    def npu_alltoallv_gmm(
+        self, x, weight, hcom, world, sent, received, *, trans_gmm_weight=False, permute_out_flag=False
+    ):
+        group, weight = self._admit_experts(x, weight, hcom, world, sent, received, trans_gmm_weight, 1)
+        self.calls.append(("dispatch", permute_out_flag))
+        blocks = _swapped(x, sent, received, group).split(received)
+        by_expert = [torch.cat(blocks[j :: len(weight)][:: -1 if self.fault else 1]) for j in range(len(weight))]
+        out = torch.cat([rows @ matrix for rows, matrix in zip(by_expert, weight, strict=True)])
+        return out, None, torch.cat(by_expert) if permute_out_flag else None
+
+    def npu_gmm_alltoallv(self, x, weight, hcom, world, sent, received, *, trans_gmm_weight=False):
+        group, weight = self._admit_experts(x, weight, hcom, world, sent, received, trans_gmm_weight, 2)
+        self.calls.append(("combine", None))
+        count = len(weight)
+        blocks = x.split([sent[rank * count + j] for j in range(count) for rank in range(world)])
+        out = torch.cat([blocks[j * world + rank] @ weight[j] for rank in range(world) for j in range(count)])
+        return _swapped(out, sent, received, group), None
+
+
+def _swapped(x, sent, received, group):
+    splits = [torch.tensor(counts).view(group.size(), -1).sum(1).tolist() for counts in (received, sent)]
+    dist.all_to_all_single(out := x.new_empty(sum(received), x.shape[1]), x, *splits, group=group)
+    return out
 
 
 def require_matrices(x, w):

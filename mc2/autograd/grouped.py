@@ -1,0 +1,78 @@
+"""The linear of grouped experts. Their matrices are ``[in, out]``, and may be the slices of one parameter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mc2.autograd.linear import Gradients
+from mc2.autograd.weight_grad import added_to_main_grad
+from mc2.backends import grouped
+from mc2.backends.grouped import Groups
+from mc2.core.eight_bit import Operand
+
+FusedProduct = Callable[[Tensor, Sequence[Any], bool, bool], tuple[Tensor, Tensor | None]]
+"""A product with a transfer. It takes the rows, the matrices, whether this is backward, and whether to return the
+rows that it multiplied."""
+
+
+def grouped_linear(
+    x: Tensor,
+    matrices: Sequence[Operand],
+    groups: Groups,
+    main_grad: Tensor | None = None,
+    fused: FusedProduct | None = None,
+) -> Tensor:
+    """With a ``main_grad``, ``[experts, in, out]``, the matrices' gradients go there."""
+    return _GroupedLinear.apply(x.contiguous(), groups, main_grad, fused, *matrices)
+
+
+def unbind(weight: Tensor, shape: tuple[int, int, int], fusion: bool) -> tuple[Tensor, ...]:
+    """Each expert's matrix. However often they are used, the parameter gets one gradient."""
+    return _Unbind.apply(weight, shape, fusion)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, groups: Groups, main_grad: Tensor | None, fused: FusedProduct | None, *matrices: Operand
+    ) -> Tensor:
+        ctx.trains = any(ctx.needs_input_grad[4:])
+        keeps = ctx.trains and bool(ctx.next_functions)
+        out, rows = fused(x, matrices, False, keeps) if fused else (grouped.product(x, matrices, groups), x)
+        ctx.groups, ctx.main_grad, ctx.fused = groups, main_grad, fused
+        ctx.quantized = () if isinstance(matrices[0], Tensor) else matrices
+        ctx.save_for_backward(rows if keeps else None, *(() if ctx.quantized else matrices))
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (x, *matrices), grad, grad_input = ctx.saved_tensors, grad.contiguous(), None
+        matrices = matrices or ctx.quantized
+        if ctx.fused:
+            grad_input, grad = ctx.fused(grad, matrices, True, ctx.trains)
+        elif ctx.needs_input_grad[0]:
+            grad_input = grouped.product(grad, [matrix.t() for matrix in matrices], ctx.groups)
+        grads: Sequence[Tensor | None] = [None] * len(matrices)
+        if ctx.trains and ctx.main_grad is not None:
+            grouped.accumulate(x, grad, ctx.groups, ctx.main_grad)
+        elif ctx.trains:
+            grads = grouped.weight_gradients(x, grad, ctx.groups).unbind()
+        return grad_input, None, None, None, *grads
+
+
+class _Unbind(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, shape: tuple[int, int, int], fusion: bool) -> tuple[Tensor, ...]:
+        ctx.fused_into, ctx.shape = weight if fusion else None, weight.shape
+        ctx.set_materialize_grads(not fusion)
+        return weight.detach().view(shape).unbind()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        fused_into = ctx.fused_into
+        return torch.stack(grads).view(ctx.shape) if fused_into is None else added_to_main_grad(fused_into), None, None

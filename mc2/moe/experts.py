@@ -1,0 +1,58 @@
+"""A layer's local experts, sequential or grouped, of which a stage runs a few."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mc2.backends.grouped import Groups
+from mc2.core.modules import call_as, copy_with, is_watched
+from mc2.layers import grouped
+from mc2.layers.hosts import host_of
+
+
+def refusal(module: Any) -> str | None:
+    if is_grouped := grouped.is_grouped(module):
+        replaced = [module, *(bank.holder for bank in grouped.banks_of(module))]
+    elif type(module).__name__ == "SequentialMLP":
+        replaced = [module]
+    else:
+        return f"mc2 cannot run a part of the experts of {type(module).__name__}"
+    # TransformerEngine's overwrite main_grad in a step's first micro-batch, so they cannot run twice in one.
+    linear = None if is_grouped else module.local_experts[0].linear_fc1
+    if hasattr(linear, "is_first_microbatch") and not host_of(linear):
+        return "the experts are TransformerEngine's"
+    if any(map(is_watched, replaced)):
+        return "the experts have a hook, which expects all of their rows at once"
+    if hasattr(next(module.parameters(), None), "__fsdp_param__"):
+        return "the experts' weights are managed by Megatron-FSDP"
+    return None
+
+
+class Experts:
+    """One pass through them."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, config = module, module.config
+        self._grouped = grouped.GroupedExperts(module) if grouped.is_grouped(module) else None
+        self.top_k: int = config.moe_router_topk
+        self.width: int = config.moe_ffn_hidden_size * (2 if config.gated_linear_unit else 1)
+
+    def trains(self) -> bool:
+        return any(parameter.requires_grad for parameter in self._module.parameters())
+
+    def obstacle(self) -> str | None:
+        """Why the vendor's operators cannot multiply by these experts."""
+        return None if self._grouped else "the MoE operators take only grouped experts (--moe-grouped-gemm)"
+
+    def __call__(self, x: Tensor, probs: Tensor, chosen: slice, groups: Groups, *fused: Any) -> Tensor:
+        if self._grouped:
+            return self._grouped(x, probs, chosen, groups, *fused)
+        module = self._module
+        some = copy_with(module, local_experts=[*module.local_experts][chosen], num_local_experts=len(groups.counts))
+        counts = torch.tensor(groups.counts, device="cpu")
+        out, bias = call_as(module, partial(type(module).forward, some), x, counts, probs)
+        if bias is not None:
+            raise ValueError("mc2: this Megatron's experts cannot add a bias. Add --disable-bias-linear.")
+        return out

@@ -1,0 +1,123 @@
+"""Leads an MoE layer's routed tokens to mc2.
+
+The layer's own ``forward`` still runs, with its router, losses and recomputation. Only its dispatcher and its experts
+are stood in for: the first passes everything through, and the second does the work of both.
+"""
+
+import functools
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mc2.core import patch_state
+from mc2.core.call import DISPATCH, ParallelContext
+from mc2.core.config import current_settings
+from mc2.core.modules import call_as, copy_with
+from mc2.moe import routed, rules
+from mc2.moe.experts import Experts
+from mc2.ops.operations import record_unfused
+from mc2.ops.reporting import STOCK
+
+
+def apply(stack: ExitStack) -> None:
+    patch_state.when_imported(stack, "megatron.core.transformer.moe.moe_layer", _enter)
+
+
+def _enter(stack: ExitStack, module: ModuleType) -> None:
+    # At the call, because MindSpeed replaces MoELayer and its forward, and may do so again after enable().
+    patch_state.replace(stack, module.BaseMoELayer, "__call__", _call)
+
+
+@torch.compiler.disable
+def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    settings = current_settings()
+    if refusal := rules.refusal(layer, settings):
+        _record(layer, args[0] if args else kwargs["hidden_states"], refusal)
+        return torch.nn.Module.__call__(layer, *args, **kwargs)
+    # With a latent projection, the shared expert reads another input than the routed ones.
+    shares = layer.use_shared_expert and not getattr(layer.config, "moe_latent_size", None)
+    stood_in = copy_with(
+        layer,
+        token_dispatcher=_PassingThrough(layer.token_dispatcher),
+        experts=_AsModule(functools.partial(_routed, layer, rules.groups_of(layer, settings), shares)),
+        use_shared_expert=layer.use_shared_expert and not shares,
+    )
+    return call_as(layer, functools.partial(type(layer).forward, stood_in), *args, **kwargs)
+
+
+def _routed(
+    layer: Any, groups: routed.ExpertGroups, shares: bool, x: Tensor, routing_map: Tensor, probs: Tensor
+) -> tuple[Tensor, None]:
+    rows = x.flatten(0, -2)
+    if groups.tensor and layer.config.moe_token_dispatcher_type == "alltoall_seq":
+        # Its router gives every rank the routes of the whole sequence.
+        own = slice(groups.tensor.rank() * len(rows), (groups.tensor.rank() + 1) * len(rows))
+        routing_map, probs = routing_map[own], probs[own]
+    shared_expert = functools.partial(_shared_expert, layer, x) if shares else None
+    return routed.run(rows, probs, routing_map, Experts(layer.experts), groups, shared_expert).view_as(x), None
+
+
+def _shared_expert(layer: Any, x: Tensor) -> Tensor:
+    expert = layer.shared_experts
+    if not layer.shared_expert_overlap:
+        return getattr(layer, "shared_experts_compute", expert)(x)
+    # Its linears then leave their transfers to these steps.
+    expert.pre_forward_comm(x)
+    expert.linear_fc1_forward_and_act()
+    expert.linear_fc2_forward()
+    expert.post_forward_comm()
+    return expert.get_output()
+
+
+def _record(layer: Any, x: Tensor, reason: str) -> None:
+    group = getattr(layer.token_dispatcher, "ep_group", None)
+    parallel = ParallelContext(group, current_settings(), layer=rules.NAME)  # type: ignore[arg-type]
+    routes = torch.empty(x.shape[:-1].numel() * layer.config.moe_router_topk, x.shape[-1], dtype=x.dtype, device="meta")
+    record_unfused(DISPATCH, routes, routes.new_empty(x.shape[-1], x.shape[-1]), parallel, reason, STOCK)
+
+
+class _AsModule(torch.nn.Module):
+    """Newer releases of Megatron call nothing else."""
+
+    function: Any
+
+    def __init__(self, function: Any) -> None:
+        vars(self)["function"] = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+class _PassingThrough:
+    """A dispatcher that hands the experts the tokens, the routing map and the probabilities, as they are."""
+
+    def __init__(self, dispatcher: Any) -> None:
+        self._dispatcher = dispatcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dispatcher, name)
+
+    # Megatron 0.12
+    def token_permutation(self, x: Tensor, probs: Tensor, routing_map: Tensor) -> Any:
+        return x, routing_map, probs
+
+    def token_unpermutation(self, out: Tensor, bias: None) -> Any:
+        return out, bias
+
+    # Later releases
+    def dispatch_preprocess(self, x: Tensor, routing_map: Tensor, probs: Tensor) -> Any:
+        return x, (routing_map, probs)
+
+    def token_dispatch(self, x: Tensor, routes: Any) -> Any:
+        return x, routes
+
+    def dispatch_postprocess(self, x: Tensor, routes: Any) -> Any:
+        return x, *routes
+
+    def token_combine(self, out: Tensor) -> Tensor:
+        return out
+
+    combine_preprocess = combine_postprocess = token_combine
