@@ -67,7 +67,7 @@ def load_adapter(model: AnyModel, folder: str | os.PathLike[str], *, check_base:
 
 def locate(folder: str | os.PathLike[str]) -> Path:
     try:
-        return Repository(folder).fetch(*to_peft.FILES)
+        return Repository(folder, to_peft.CONFIG).fetch(to_peft.WEIGHTS)
     except ValueError as error:
         raise ValueError(f"cannot use the adapter {folder}: {error}") from error
 

@@ -50,25 +50,35 @@ def read_json(file: Path) -> dict[str, Any]:
 class Repository:
     """A folder, or one revision of a repository on the Hub, whose files are downloaded as they are asked for."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self._on_hub, self._revision = not user_path(name).exists(), None
-        self.name = os.fspath(name) if self._on_hub else os.path.abspath(user_path(name))
+    def __init__(self, name: str | os.PathLike[str], config: str) -> None:
         if user_path(name).is_file():
             raise ValueError("it is a file. Name the folder that holds it.")
+        self._on_hub = not user_path(name).exists()
+        self.name = os.fspath(name) if self._on_hub else os.path.abspath(user_path(name))
+        self.folder = Path(self.name)
+        if self._on_hub:
+            from huggingface_hub import hf_hub_download
+
+            try:
+                self.folder = Path(hf_hub_download(self.name, config)).parent  # named after the revision
+            except Exception as error:  # its releases and their HTTP clients share no other base
+                why = f"there is no such folder, and the Hugging Face Hub did not give its {config}"
+                raise ValueError(f"{why}: {_one_line(error)}") from error
 
     def fetch(self, *patterns: str) -> Path:
-        """The folder, with those files if the repository has them."""
-        if not self._on_hub:
-            return Path(self.name)
-        from huggingface_hub import snapshot_download
+        """The folder, with those files if the repository has them. Files in the cache cost no request."""
+        if self._on_hub and (missing := [name for name in patterns if not (self.folder / name).exists()]):
+            from huggingface_hub import snapshot_download
 
-        try:
-            folder: Any = snapshot_download(self.name, revision=self._revision, allow_patterns=list(patterns))
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise ValueError(f"there is no such folder, and the Hugging Face Hub did not give it: {reason}") from error
-        self._revision = Path(folder).name  # type: ignore[assignment]
-        return Path(folder)
+            try:
+                snapshot_download(self.name, revision=self.folder.name, allow_patterns=missing)
+            except Exception as error:
+                raise ValueError(f"the download failed: {_one_line(error)} Run it again to go on.") from error
+        return self.folder
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
 
 
 class Checkpoint:
@@ -78,8 +88,8 @@ class Checkpoint:
         require("transformers")
         self.name = os.fspath(name_or_folder)
         with self._explained():
-            self.repository = Repository(name_or_folder)
-            self.name, self.folder = self.repository.name, self.repository.fetch("config.json")
+            self.repository = Repository(name_or_folder, "config.json")
+            self.name, self.folder = self.repository.name, self.repository.folder
             if not (self.folder / "config.json").is_file():
                 is_adapter = (self.folder / "adapter_config.json").exists()
                 raise ValueError("it is an adapter. Name its base model." if is_adapter else "it has no config.json.")
@@ -125,7 +135,8 @@ class Checkpoint:
 
     @functools.cached_property
     def files(self) -> list[str]:
-        self.repository.fetch(SINGLE, INDEX)
+        if not any((self.folder / name).exists() for name in (SINGLE, INDEX)):
+            self.repository.fetch(SINGLE, INDEX)
         if (self.folder / SINGLE).exists():
             return [SINGLE]
         if not (self.folder / INDEX).exists():

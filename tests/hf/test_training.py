@@ -73,7 +73,11 @@ def test_losses_gradients_and_logits_are_pefts_through_interruption_and_resumpti
         (loss := theirs(rows, labels=rows).loss).backward()
         assert ours == pytest.approx(loss.item(), abs=1e-4)
         expected = summed_over_copies({key: factor.grad for key, factor in factors.items()})
-        models.assert_agree({key: (files[i][key] - files[i + 1][key]) / LR for key in files[i]}, expected, 2e-3)
+        assert expected.keys() == files[i].keys()
+        for key, old in files[i].items():
+            rounding = torch.finfo().eps * old.norm()  # of the factor itself, beside which an update can be tiny
+            update = LR * expected[key]
+            assert (old - files[i + 1][key] - update).norm() <= 1e-3 * update.norm() + rounding, key
     with torch.no_grad():
         expected = hf_models.theirs(base, tmp_path / str(STEPS))(rows[:, :-1]).logits
     torch.testing.assert_close(torch.from_numpy(logits)[..., : expected.shape[-1]], expected, atol=1e-4, rtol=0)
