@@ -19,9 +19,8 @@ SAVE_INTERVAL = 10
 
 
 def arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    ranks.add_arguments(parser)
-    parser.add_argument("--data", type=texts.path, help="UTF-8 text, or chat JSONL (default: Python's reference)")
+    parser = ranks.parser(__doc__)
+    texts.add_argument(parser)
     parser.add_argument("--output", type=texts.path, default="adapter", help="the peft folder (default: adapter)")
     parser.add_argument("--resume", action="store_true", help="train the adapter in --output for more steps")
     for name, default, meaning in (

@@ -4,7 +4,6 @@ pip install ".[hf]"
 python examples/quantize.py --ranks 3 [--data FILE]
 """
 
-import argparse
 import math
 
 import ranks
@@ -15,9 +14,8 @@ import mc2
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    ranks.add_arguments(parser)
-    parser.add_argument("--data", type=texts.path, help="UTF-8 text, or chat JSONL (default: Python's reference)")
+    parser = ranks.parser(__doc__)
+    texts.add_argument(parser)
     parser.add_argument("--seq-length", type=ranks.positive, default=128)
     # On fewer tokens, chance moves the result by as much as quantizing does.
     parser.add_argument("--held-out", type=ranks.positive, default=64, help="how many of the last sequences to use")

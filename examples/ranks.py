@@ -13,9 +13,12 @@ import torch.distributed as dist
 import mc2
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def parser(description: str) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="on the Hub, or a folder")
     parser.add_argument("--ranks", type=positive, help="default: one for each NPU or GPU, or else one on the CPU")
+    return parser
 
 
 def positive(text: str) -> int:
@@ -30,7 +33,9 @@ def launch(args: argparse.Namespace) -> None:
         return
     ranks = 1 if "RANK" in os.environ else args.ranks or torch.accelerator.device_count() or 1
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
-    sys.stdout.flush()
+    os.environ.setdefault(
+        "OMP_WAIT_POLICY", "PASSIVE"
+    )  # on busy cores, threads that spin make a step many times slower
     os.execv(sys.executable, [sys.executable, *torchrun, "-m", "mc2", "run", *sys.argv])
 
 

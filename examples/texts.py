@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,13 +27,17 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", "--text", type=path, help="UTF-8 text, or chat JSONL (default: Python's reference)")
+
+
 def split(args: argparse.Namespace) -> tuple[list[Sequence], list[Sequence]]:
     """The sequences to train on, and those held out."""
     from transformers import AutoTokenizer
 
     sequences = read(args.data, AutoTokenizer.from_pretrained(args.model, trust_remote_code=False), args.seq_length)
     if len(sequences) < 2:
-        raise ValueError(f"{args.data} gives nothing to hold out. Give more chats or text, or lower --seq-length.")
+        raise ValueError(f"{args.data} is too short to hold anything out. Give more of it, or lower --seq-length.")
     held_out = max(1, min(args.held_out, len(sequences) // 4))
     return sequences[:-held_out], sequences[-held_out:]
 
@@ -56,7 +62,23 @@ def read(file: Path | None, tokenizer: Any, length: int) -> list[Sequence]:
             sequences += _of_record(record, tokenizer, length)
         except (ValueError, TemplateError) as error:
             raise ValueError(f"{file}, line {line}: {error}") from error
-    return sequences
+    return _cut_off(sequences, length, file)
+
+
+def _cut_off(sequences: list[Sequence], length: int, file: Path) -> list[Sequence]:
+    kept = [Sequence(x.tokens[: length + 1], x.is_learnt[: length + 1]) for x in sequences]
+    kept = [x for x in kept if any(x.is_learnt[1:])]
+    if longer := [len(x.tokens) - 1 for x in sequences if len(x.tokens) - 1 > length]:
+        message = (
+            f"{file}: {len(longer)} of {len(sequences)} chats are cut off at {length} tokens, and "
+            f"{len(sequences) - len(kept)} of those are left out, since no answer is left. "
+            f"--seq-length {max(longer)} fits them all."
+        )
+        if len(kept) < 2:
+            raise ValueError(message)
+        if os.environ.get("RANK", "0") == "0":
+            print(message, file=sys.stderr)
+    return kept
 
 
 def _records(text: str, file: Path) -> Iterator[tuple[int, Any]]:
@@ -88,9 +110,9 @@ def _of_record(record: Any, tokenizer: Any, length: int) -> list[Sequence]:
     if not tokenizer.chat_template:
         raise ValueError("the model's tokenizer has no chat template. Give plain text, or an instruction-tuned model.")
     chat = _chat(messages, tokenizer)
-    if not any(chat.is_learnt[1 : length + 1]):
-        raise ValueError(f"no answer starts within {length} tokens. Raise --seq-length to {len(chat.tokens)}.")
-    return [Sequence(chat.tokens[: length + 1], chat.is_learnt[: length + 1])]
+    if not any(chat.is_learnt[1:]):
+        raise ValueError("the model's chat template shows no answer after its prompt, so there is nothing to learn.")
+    return [chat]
 
 
 def _chat(messages: list[dict[str, str]], tokenizer: Any) -> Sequence:

@@ -60,6 +60,13 @@ def test_only_a_chats_answers_are_learnt(tokenizer, tmp_path, name, text):
     assert learnt(read(tmp_path / name, tokenizer), tokenizer) == ["a</s>Yes.\nNo.</s>"] * 2
 
 
+def test_long_chats_are_cut_off_and_counted(tokenizer, tmp_path, capsys):
+    lines = [json.dumps({"messages": CHAT[:3]}), LINE, LINE.replace("Be brief.", "long " * 20)]
+    (file := tmp_path / "chat.jsonl").write_text("\n".join(lines))
+    assert learnt(read(file, tokenizer, 60), tokenizer) == ["a</s>"] * 2
+    assert "2 of 3 chats are cut off at 60 tokens, and 1 of those are left out" in capsys.readouterr().err
+
+
 def test_every_token_of_a_text_is_predicted_once(tokenizer, tmp_path):
     (file := tmp_path / "notes.md").write_text("{a}\nbc\nd", "utf-8-sig", newline="\r\n")
     assert learnt(read(file, tokenizer, 3), tokenizer) == ["{a}\n", "\nbc\n", "\nd"]
@@ -72,7 +79,7 @@ def test_every_token_of_a_text_is_predicted_once(tokenizer, tmp_path):
         (f'{LINE}\n{{"prompt": "a"}}', 'line 2: expected {"messages"'),
         (LINE.replace("user", "human"), "not 'human'"),
         (json.dumps({"messages": CHAT[:2]}), "no answer by the assistant"),
-        (LINE.replace("Be brief.", "long " * 50), "Raise --seq-length to"),
+        (LINE.replace("Be brief.", "long " * 50), "1 of those are left out.*--seq-length 3.. fits"),
         (LINE.encode("utf-16"), "saved as UTF-8"),
         (LINE.encode("utf-16-le"), "Save it as UTF-8"),
     ],
