@@ -13,7 +13,7 @@ import mc2
 from tests.support.plain_torch import mesh_of, whole
 from tests.support.pool import on_ranks
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason='pip install -e ".[examples]"')
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason='pip install ".[hf]"')
 HIDDEN = 32
 
 
