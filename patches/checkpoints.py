@@ -14,9 +14,8 @@ from mc2.core import patch_state
 def apply(stack: ExitStack) -> None:
     from megatron.core import dist_checkpointing
 
-    if getattr(dist_checkpointing.load, "_self_wrapper", None) is not _explain_another_precision:
-        explained = wrapt.FunctionWrapper(dist_checkpointing.load, _explain_another_precision)
-        patch_state.replace(stack, dist_checkpointing, "load", explained)
+    explained = wrapt.FunctionWrapper(dist_checkpointing.load, _explain_another_precision)
+    patch_state.replace(stack, dist_checkpointing, "load", explained)
 
 
 def request(load: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, str]:

@@ -27,8 +27,6 @@ _MODELS = {
 
 def apply_if_asked() -> None:
     """Nothing here imports Megatron: each hook waits for its module."""
-    if patch_state.undo is not None:
-        checkpoints.apply(patch_state.undo)
     if current_settings().lora_rank is None or not patch_state.first_time("lora_job"):
         return
     guard = register_optimizer_step_pre_hook(_refuse_to_train_the_base)

@@ -10,7 +10,7 @@ from mc2.core.config import current_settings, turbo_config
 from mc2.core.log import global_rank, logger, warn_once
 from mc2.layers.megatron_rules import ONE_RANK
 
-from . import accumulation, embedding, foreign_layers, fused_loss, linears, lora_job, mindspeed, moe
+from . import accumulation, checkpoints, embedding, foreign_layers, fused_loss, linears, lora_job, mindspeed, moe
 from .watcher import WITHOUT_SEQUENCE_PARALLEL, Watcher
 
 
@@ -30,6 +30,7 @@ def enable(**settings: Any) -> None:
             foreign_layers.apply(stack, layers)
             fused_loss.apply(stack)
             moe.apply(stack)
+            checkpoints.apply(stack)
             stack.callback(Watcher().close)
             patch_state.undo = stack.pop_all()
     turbo_config.update(**settings)
