@@ -1,18 +1,26 @@
-"""Telling, from a few values of each weight, whether a model is the base that an adapter was trained on."""
+"""Telling whether a model is the base that an adapter was trained on.
 
+An adapter file has samples, which accept that base in any precision. A job that resumes needs it exactly, and has
+checksums, which also tell a model from its own fine-tuned descendant.
+"""
+
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mc2.layers.model_layers import Linear, group_of
+from mc2.layers.model_layers import Linear, Model, group_of
+from mc2.lora.model_tensors import BY_VOCABULARY, model_tensors
 from mc2.lora.options import Options
+from mc2.lora.ranks import from_all
 
 SIZE = 64
 # Above what rounding to 16 or 8 bits does to a weight, and far below the 1.4 between two unrelated weights.
 _TOLERANCE = 0.1
 _STANDARD_ERRORS = 6
+_PIECE = 2**22  # values, so that a checksum needs little memory
 
 
 class Sample(NamedTuple):
@@ -49,6 +57,24 @@ def compare(samples: list[Sample], options: Options, tensors: dict[str, Tensor],
                 f"{file} was trained on other base weights: {x.name}.weight differs. Load it into the base model "
                 "that it was trained on, after that model's checkpoint is loaded, or pass check_base=False."
             )
+
+
+def checksums(model: Model, vocabulary: int) -> dict[str, int]:
+    """The sum of each frozen tensor's bits as bf16, which no parallel layout changes. Call it on every rank."""
+    mine = []
+    for entry in model_tensors(model):
+        tensor, shard = entry.tensor, 0 if entry.dim is None else entry.group.rank()
+        is_split = getattr(tensor, "tensor_model_parallel", False) or not getattr(tensor, "allreduce", True)
+        if entry.is_trained or (is_split and entry.dim is None and entry.linear is None):  # as grouped experts are
+            continue
+        if entry.key.endswith(BY_VOCABULARY):  # the padding follows the tensor-parallel size
+            tensor = tensor[: max(0, vocabulary - shard * len(tensor))]
+        pieces = tensor.flatten().split(_PIECE)
+        mine.append((entry.key, shard, int(sum(piece.bfloat16().view(torch.int16).long().sum() for piece in pieces))))
+    totals: Counter[str] = Counter()
+    for key, _, checksum in sorted({tuple(found) for theirs in from_all(mine) for found in theirs}):
+        totals[key] += checksum
+    return dict(totals)
 
 
 def _update(layer: Sample, tensors: dict[str, Tensor]) -> Tensor:

@@ -13,6 +13,13 @@ from mc2.lora.adapter import split_dims
 
 FACTORS = (".lora_A", ".lora_B")
 _EMBEDDING = "embedding.word_embeddings.weight"
+BY_VOCABULARY = (
+    _EMBEDDING,
+    "output_layer.weight",
+    "output_layer.weight_scale",
+    "output_layer.bias",
+    "output_layer.lora_B",
+)
 
 
 class ModelTensor(NamedTuple):
@@ -56,7 +63,7 @@ class ModelTensor(NamedTuple):
 
 def fitted(key: str, whole: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The tensor with the model's padding of the vocabulary, which follows the tensor-parallel size."""
-    if whole.dim() and key.endswith((_EMBEDDING, "output_layer.weight", "output_layer.bias", "output_layer.lora_B")):
+    if whole.dim() and key.endswith(BY_VOCABULARY):
         return torch.cat([whole[: shape[0]], whole.new_zeros(max(0, shape[0] - len(whole)), *whole.shape[1:])])
     return whole
 
@@ -71,7 +78,7 @@ def model_tensors(model: Model) -> Iterator[ModelTensor]:
         for name, tensor in (*module.named_parameters(recurse=False), *buffers):
             key = f"{path}.{name}" if path or path in linears else name
             if linear := linears.get(path):
-                dims = {"weight": 0, "bias": 0} if linear.is_column else {"weight": 1}
+                dims = {"weight": 0, "weight_scale": 0, "bias": 0} if linear.is_column else {"weight": 1}
                 if name == "weight" and linear.is_tied:  # the last stage's copy of the embedding
                     key = key.replace("output_layer.weight", _EMBEDDING)
                 dim = (dims | split_dims(linear.is_column)).get(name)
