@@ -1,12 +1,15 @@
 """``mc2.quantize``: frozen weights in eight bits (docs/quantization.md)."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.distributed as dist
 
 from mc2.core import devices, eight_bit
 from mc2.layers import mindspeed_lora
 from mc2.layers.eight_bit_weight import EightBitWeight
-from mc2.layers.model_layers import AnyModel, Linear, group_of, usable_linears
+from mc2.layers.model_layers import AnyModel, Linear, Model, group_of, parallel_linears, usable_linears
 from mc2.layers.parts import attach
 from mc2.layers.run import parts_of
 
@@ -40,6 +43,29 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
     return model
 
 
+@contextmanager
+def in_full_precision(model: Model) -> Iterator[None]:
+    """For loading a full-precision checkpoint: the quantized weights are wide inside the block, but on the CPU."""
+    linears = [linear for linear in parallel_linears(model) if parts_of(linear.layer).precision]
+    kept = [(linear.layer.weight, linear.layer.weight_scale) for linear in linears]
+    for linear, (weight, scale) in zip(linears, kept, strict=True):
+        wide = eight_bit.Quantized(weight, scale[:, None]).to(linear.layer.config.params_dtype)
+        _replace_weight(linear, wide.cpu())
+        del linear.layer.weight_scale
+        attach(linear, precision=None)
+    yield
+    for linear, (weight, scale) in zip(linears, kept, strict=True):
+        _convert(linear, weight.dtype)
+        linear.layer.weight = weight.copy_(linear.layer.weight)
+        linear.layer.weight_scale = scale.copy_(linear.layer.weight_scale)
+
+
+def _replace_weight(linear: Linear, values: torch.Tensor) -> None:
+    tags = {name: tag for name, tag in vars(linear.layer.weight).items() if not torch.is_tensor(tag)}
+    linear.layer.weight = torch.nn.Parameter(values, requires_grad=False)
+    vars(linear.layer.weight).update(tags)
+
+
 def _convert(linear: Linear, dtype: torch.dtype) -> None:
     layer, full = linear.layer, linear.layer.weight
     largest = eight_bit.largest_in_rows(full)
@@ -49,8 +75,7 @@ def _convert(linear: Linear, dtype: torch.dtype) -> None:
         dist.all_reduce(shared, dist.ReduceOp.MAX, group_of(layer))
         largest = shared.to(full.device)
     values, scale = eight_bit.quantize_rows(full, dtype, largest)
-    layer.weight = torch.nn.Parameter(values, requires_grad=False)
-    vars(layer.weight).update({name: tag for name, tag in vars(full).items() if not torch.is_tensor(tag)})
+    _replace_weight(linear, values)
     layer.register_buffer("weight_scale", scale.flatten())
     layer.master_weight = None
     attach(linear, precision=EightBitWeight(linear))
