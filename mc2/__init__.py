@@ -13,14 +13,13 @@ from mc2.autograd.functions import (
     row_parallel_linear,
 )
 from mc2.autograd.loss import linear_cross_entropy
-from mc2.core.arguments import add_arguments
 from mc2.core.config import turbo_config
 from mc2.layers.quantization import quantize
 from mc2.ops.operations import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from mc2.ops.profiling import profile
 from mc2.ops.reporting import report
 from mc2.patches.activation import activate
-from mc2.patches.switch import disable, enable, initialize_cfg_from_args
+from mc2.patches.switch import add_arguments, disable, enable, initialize_cfg_from_args
 
 __version__ = "0.1.0"
 

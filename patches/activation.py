@@ -11,7 +11,7 @@ from mc2.core.arguments import FLAGS_VARIABLE, add_arguments, settings_from
 from mc2.core.config import turbo_config
 from mc2.core.log import warn_once
 
-from . import device, lora_job, mindspeed, switch
+from . import device, job, mindspeed, switch
 
 
 def activate() -> None:
@@ -42,9 +42,10 @@ def inherited_flags() -> argparse.Namespace:
 def configure(args: argparse.Namespace, script_argv: list[str]) -> None:
     """Take the settings, or raise before anything is patched."""
     settings = settings_from(args)
-    if "lora_rank" not in settings and any(name.startswith("lora_") for name in settings):
+    if not settings.keys() & {"lora_rank", "lora_load"} and any(name.startswith("lora_") for name in settings):
         raise ValueError("mc2: the --mc2-lora-* flags do nothing without --mc2-lora-rank. Add it, or drop them.")
     turbo_config.update(**settings)
+    job.settle_settings()
     if args.use_mc2:
         mindspeed.refuse_flags(script_argv)
     elif settings:
@@ -53,7 +54,7 @@ def configure(args: argparse.Namespace, script_argv: list[str]) -> None:
 
 
 def start(args: argparse.Namespace) -> None:
-    lora_job.apply_if_asked()
+    job.apply_if_asked()
     if args.use_mc2:
         mindspeed.after_megatron_and_adaptor(switch.enable)
 

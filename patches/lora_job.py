@@ -1,53 +1,96 @@
-"""``--mc2-lora-rank``: LoRA in a script that knows nothing of it. The hooks do nothing while the rank is unset."""
+"""The ``--mc2-lora-*`` flags: LoRA in a script that knows nothing of it."""
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import wrapt
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from mc2 import lora
-from mc2.core import patch_state
-from mc2.core.config import current_settings
-from mc2.core.log import global_rank, logger
+from mc2 import hf, lora
+from mc2.core.arguments import flag_of
+from mc2.core.config import current_settings, turbo_config
+from mc2.core.files import user_path
+from mc2.core.log import global_rank, say_once
+from mc2.hf import from_peft, to_peft
+from mc2.hf.checkpoint import Checkpoint
+from mc2.hf.names import in_local_spec
 from mc2.lora import adapter_file, injection
-from mc2.lora.model_tensors import FACTORS
+from mc2.lora.model_tensors import FACTORS, model_tensors
 from mc2.lora.options import Options, checked_options
 from mc2.lora.ranks import failing_together, from_all, holds_every_layer
 
-from . import checkpoints, linears
-
-_MODELS = {
-    "megatron.core.models.gpt.gpt_model": "GPTModel",
-    "megatron.core.models.bert.bert_model": "BertModel",
-    "megatron.core.models.T5.t5_model": "T5Model",
-}
+from . import checkpoints, hf_job
+from .wrapping import wrap_everywhere, wrap_once_imported
 
 
-def apply_if_asked() -> None:
-    """Nothing here imports Megatron: each hook waits for its module."""
-    if current_settings().lora_rank is None or not patch_state.first_time("lora_job"):
+def take_options_from_adapter() -> None:
+    """``--mc2-lora-load`` gives the rank, the alpha and the targets. The dropout is the job's own."""
+    settings = current_settings()
+    if settings.lora_load is None:
         return
-    guard = register_optimizer_step_pre_hook(_refuse_to_train_the_base)
+    stored, _ = _starting_adapter(settings.lora_load)
+    taken: dict[str, Any] = {"lora_rank": stored.rank, "lora_alpha": stored.alpha, "lora_targets": stored.targets}
+    rank, alpha, targets = (getattr(settings, name) or value for name, value in taken.items())
+    asked = checked_options(rank, alpha, 0.0, targets)
+    for name, mine, theirs in (
+        ("lora_rank", asked.rank, stored.rank),
+        ("lora_alpha", asked.alpha, stored.alpha),
+        ("lora_targets", ",".join(sorted(asked.targets)), ",".join(sorted(stored.targets))),
+    ):
+        if mine != theirs:
+            raise ValueError(
+                f"mc2: {flag_of(name)} is {mine}, and the adapter in {settings.lora_load} has {theirs}. "
+                "Drop the flag: --mc2-lora-load supplies it."
+            )
+    turbo_config.update(**taken)
+
+
+def _is_pefts(path: Any) -> bool:
+    return (user_path(path) / to_peft.CONFIG).exists()
+
+
+def _starting_adapter(path: Any) -> tuple[Options, set[tuple[str, str]]]:
+    """Its options, and the names of its tensors, whatever the layer spec."""
+    try:
+        return _read_once(user_path(path), hf_job.named_checkpoint())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"mc2: --mc2-lora-load: {error}") from None
+
+
+@functools.cache
+def _read_once(path: Path, base: Checkpoint | None) -> tuple[Options, set[tuple[str, str]]]:
+    if not _is_pefts(path):
+        options, tensors = adapter_file.read(adapter_file.locate(path))
+    elif base is None:
+        raise ValueError(f"{path} is a peft adapter. Name the model that it is for with --mc2-hf-model.")
+    else:
+        options, tensors = from_peft.read(path, base)
+    return options, set(map(in_local_spec, tensors))
+
+
+def apply() -> Callable[[Any], None]:
+    """Put the hooks in place, and return what adapts one chunk of a model."""
+    guard = register_optimizer_step_pre_hook(_refuse_to_forget_the_adapter)
     unchecked: list[list[str]] = []  # the layers' names, for each chunk of a pipeline that is being built
 
-    def adapt(build: Callable[..., None], model: Any, args: Any, kwargs: Any) -> None:
-        build(*args, **kwargs)
-        if (options := _options()) and not vars(model).get("mc2_adapted"):  # a base class's __init__ may have done it
-            model.mc2_adapted = True
-            candidates = injection.candidates_in(model)
-            names = [linear.name for linear in candidates]
-            if holds_every_layer(model):
-                injection.check_targets(names, options.targets, alone=True)
-            else:
-                unchecked.append(names)
-            injection.attach(model, injection.select(candidates, options.targets), options)
-            guard.remove()
-            if patch_state.first_time("lora_job save"):
-                wrapt.register_post_import_hook(_follow_saves, "megatron.training.training")
-            if global_rank() == 0 and len(unchecked) <= 1:
-                logger.info("LoRA of rank %d on %s: the base is frozen.", options.rank, ", ".join(options.targets))
+    def adapt(model: Any) -> None:
+        if not (options := _options()):
+            return
+        candidates = injection.candidates_in(model)
+        names = [linear.name for linear in candidates]
+        if holds_every_layer(model):
+            injection.check_targets(names, options.targets, alone=True)
+        else:
+            unchecked.append(names)
+        injection.attach(model, injection.select(candidates, options.targets), options)
+        if path := current_settings().lora_load:  # whatever else was trained with it goes on training
+            _, stored = _starting_adapter(path)
+            for entry in model_tensors(model):
+                if in_local_spec(entry.key) in stored and not entry.is_trained:
+                    entry.tensor.requires_grad_()
+        say_once(f"LoRA of rank {options.rank} on {', '.join(options.targets)}: the base is frozen.")
 
     def check_targets(build: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
         """By the time of the optimizer, every stage has built all its chunks."""
@@ -56,13 +99,25 @@ def apply_if_asked() -> None:
             injection.check_targets(names, options.targets, alone=False)
         build(*args, **kwargs)
 
-    for module, name in _MODELS.items():
-        wrapt.register_post_import_hook(functools.partial(_wrap_every_init, name, adapt), module)
-    _wrap_once_imported("megatron.core.optimizer.optimizer", "MegatronOptimizer.__init__", check_targets)
-    _wrap_once_imported("megatron.core.dist_checkpointing", "load", _load_base_or_resume)
-    _wrap_once_imported("megatron.training.checkpointing", "check_checkpoint_args", _check_resumed_arguments)
+    def set_up(set_up: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+        guard.remove()
+        model, *_ = built = set_up(*args, **kwargs)
+        _start_from_adapter(model)
+        return built
+
+    wrap_once_imported("megatron.core.optimizer.optimizer", "MegatronOptimizer.__init__", check_targets)
+    wrap_once_imported("megatron.core.dist_checkpointing", "load", _load_base_or_resume)
+    wrap_once_imported("megatron.training.checkpointing", "check_checkpoint_args", _check_resumed_arguments)
+    wrapt.register_post_import_hook(
+        lambda training: wrap_everywhere(training, "setup_model_and_optimizer", set_up), "megatron.training.training"
+    )
     for module in ("megatron.training.training", "mindspeed_llm.training.training"):
-        _wrap_once_imported(module, "train", _train)
+        wrap_once_imported(module, "train", _train)
+    return adapt
+
+
+def follow_saves(training: Any) -> None:
+    wrap_everywhere(training, "save_checkpoint", _save_adapter_too)
 
 
 def _options() -> Options | None:
@@ -72,42 +127,29 @@ def _options() -> Options | None:
     return checked_options(settings.lora_rank, settings.lora_alpha, settings.lora_dropout, settings.lora_targets)
 
 
-def _wrap_once_imported(module: str, name: str, wrapper: Callable[..., Any]) -> None:
-    wrapt.register_post_import_hook(lambda imported: wrapt.wrap_function_wrapper(imported, name, wrapper), module)
+def _start_from_adapter(model: Any) -> None:
+    """Only now is the base in place, to be checked against the adapter."""
+    from megatron.training import get_args
+
+    if (path := current_settings().lora_load) is None or not (options := _options()):
+        return
+    if step := get_args().iteration:
+        say_once(f"the job resumes from step {step}, so the adapters are the checkpoint's, not those in {path}.")
+        return
+    try:
+        (hf.load_adapter if _is_pefts(path) else lora.load)(model, path)
+    except ValueError as error:  # no flag stands for that argument
+        raise ValueError(str(error).replace(", or pass check_base=False", "")) from None
+    for _, adapter in injection.adapters_of(model):
+        adapter.options = options  # with the job's dropout
+    say_once(f"the adapters start from {path}.")
 
 
-def _wrap_every_init(name: str, wrapper: Callable[..., Any], module: Any) -> None:
-    """Of the class and of its subclasses, present and future: MindSpeed-LLM's GPTModel skips its base's."""
-
-    def wrap(cls: Any) -> None:
-        if "__init__" in vars(cls):
-            wrapt.wrap_function_wrapper(cls, "__init__", wrapper)
-        for subclass in cls.__subclasses__():
-            wrap(subclass)
-
-    def init_subclass(cls: Any, /, **options: Any) -> None:
-        super(model, cls).__init_subclass__(**options)
-        wrap(cls)
-
-    model: Any = getattr(module, name)
-    wrap(model)
-    model.__init_subclass__ = classmethod(init_subclass)
-
-
-def _follow_saves(training: Any) -> None:
-    """MindSpeed swaps this function wherever it finds the same object, and may never call the one that it replaced.
-
-    So the hook goes on after the model is built, when MindSpeed has finished, and under every name at once.
-    """
-    save = training.save_checkpoint
-    linears.rebind({"save_checkpoint": save}, {"save_checkpoint": wrapt.FunctionWrapper(save, _save_adapter_too)})
-
-
-def _refuse_to_train_the_base(*_: Any) -> None:
-    if current_settings().lora_rank is not None:
+def _refuse_to_forget_the_adapter(*_: Any) -> None:
+    if current_settings().lora_load is not None:
         raise RuntimeError(
-            f"mc2: --mc2-lora-rank adapts megatron.core's {', '.join(_MODELS.values())}, and the script built none "
-            "of them. Call mc2.lora.inject on its model in place of the flag."
+            "mc2: --mc2-lora-load acts in Megatron-LM's setup_model_and_optimizer, which has not run since the flag "
+            "was read. Launch the script through `mc2 run`, or call mc2.lora.load in place of the flag."
         )
 
 

@@ -4,13 +4,13 @@ import argparse
 from contextlib import ExitStack
 from typing import Any
 
-from mc2.core import patch_state
+from mc2.core import arguments, patch_state
 from mc2.core.arguments import settings_from
 from mc2.core.config import current_settings, turbo_config
 from mc2.core.log import global_rank, logger, warn_once
 from mc2.layers.megatron_rules import ONE_RANK
 
-from . import accumulation, checkpoints, embedding, foreign_layers, fused_loss, linears, lora_job, mindspeed, moe
+from . import accumulation, checkpoints, embedding, foreign_layers, fused_loss, job, linears, mindspeed, moe
 from .watcher import WITHOUT_SEQUENCE_PARALLEL, Watcher
 
 
@@ -34,7 +34,7 @@ def enable(**settings: Any) -> None:
             stack.callback(Watcher().close)
             patch_state.undo = stack.pop_all()
     turbo_config.update(**settings)
-    lora_job.apply_if_asked()
+    job.apply_if_asked()
 
 
 def disable() -> None:
@@ -44,12 +44,18 @@ def disable() -> None:
         stack.close()
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add ``--use-mc2`` and the ``--mc2-*`` flags. It can serve as Megatron's ``extra_args_provider``."""
+    arguments.add_arguments(parser)
+    return job.follow_parser(parser) if isinstance(parser, argparse.ArgumentParser) else parser
+
+
 def initialize_cfg_from_args(args: argparse.Namespace) -> None:
     """Take the settings from parsed arguments (see ``add_arguments``), and ``enable()`` if they have ``--use-mc2``."""
     mindspeed.refuse_alias(args)
     if not getattr(args, "use_mc2", False):
         turbo_config.update(**settings_from(args))
-        lora_job.apply_if_asked()
+        job.apply_if_asked()
         return
     mindspeed.refuse_options(args)
     enable(**settings_from(args))

@@ -101,7 +101,21 @@ class Settings:
         "The linears to adapt. Unset, the four of each transformer layer.",
     )
     lora_save: str | os.PathLike[str] | None = _setting(
-        None, _path("PATH"), "Write the adapters alone here whenever Megatron-LM saves a checkpoint."
+        None, _path("PATH"), "Write the adapters alone here at each checkpoint, and when training ends."
+    )
+    lora_load: str | os.PathLike[str] | None = _setting(
+        None, _path("PATH"), "Start from this adapter, mc2's or peft's. It supplies the rank, alpha and targets."
+    )
+    lora_checkpoints: str = _setting(
+        "full", _one_of("full", "adapters"), "What a LoRA job's checkpoints hold. adapters leaves the frozen base out."
+    )
+    quantize: str | None = _setting(
+        None, _one_of("int8", "fp8"), "Keep the frozen linears of a LoRA job in eight bits (QLoRA)."
+    )
+    hf_model: str | os.PathLike[str] | None = _setting(
+        None,
+        _path("NAME")._replace(expects="a model's name or folder"),
+        "Take the architecture, the tokenizer and the starting weights from this Hugging Face model.",
     )
 
     def __post_init__(self) -> None:

@@ -170,6 +170,7 @@ base, tuned = sys.argv[1:]
 # What the hooks use of Megatron-LM's training loop, which is not part of megatron.core.
 job, loop = types.SimpleNamespace(save=None, no_save_optim=False), types.ModuleType("megatron.training.training")
 loop.train, loop.save_checkpoint, loop.get_args = lambda step, model: models.Trainer(model[0]).run(), print, lambda: job
+loop.setup_model_and_optimizer = loop.load_checkpoint = lambda: None
 sys.modules[loop.__name__] = loop
 wrapt.notify_module_loaded(loop)
 # MindSpeed replaces the function wherever it finds that very object. MindSpeed-LLM's last save has a name of its own.

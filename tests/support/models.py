@@ -250,6 +250,10 @@ def metadata():
 
 
 def save_checkpoint(model, folder):
+    save_sharded(model.sharded_state_dict(metadata=metadata()), folder)
+
+
+def save_sharded(state, folder):
     from megatron.core import __version__, dist_checkpointing
 
     if __version__.startswith("0.12") and hasattr(filesystem, "SerializationFormat"):  # its writer predates this torch
@@ -259,7 +263,7 @@ def save_checkpoint(model, folder):
             filesystem._write_item, serialization_format=filesystem.SerializationFormat.TORCH_SAVE
         )
     os.makedirs(folder, exist_ok=True)
-    dist_checkpointing.save(model.sharded_state_dict(metadata=metadata()), str(folder))
+    dist_checkpointing.save(state, str(folder))
 
 
 def load_checkpoint(model, folder):

@@ -1,0 +1,159 @@
+"""The flags that change a script's model: each model that it builds is filled, adapted and quantized, in that order.
+
+That is before Megatron moves it to the device, and before DDP and the optimizer take their copies.
+The hooks stay for good, and do nothing while the settings are unset.
+"""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from mc2.core import patch_state
+from mc2.core.arguments import flag_of, settings_from
+from mc2.core.config import Settings, current_settings, turbo_config
+from mc2.layers.quantization import quantize
+
+from . import hf_job, job_checkpoints, lora_job
+from .wrapping import wrap_everywhere
+
+_MODELS = {
+    "megatron.core.models.gpt.gpt_model": "GPTModel",
+    "megatron.core.models.bert.bert_model": "BertModel",
+    "megatron.core.models.T5.t5_model": "T5Model",
+}
+_FOR_MEGATRON_LM = ("quantize", "lora_load", "lora_checkpoints")  # they take part in its loading and saving
+
+
+def settle_settings() -> None:
+    """Complete the settings from the files that they name, or raise."""
+    hf_job.named_checkpoint()
+    lora_job.take_options_from_adapter()
+    settings = current_settings()
+    if settings.lora_rank is None and (flags := _for_megatron_lm(settings)):
+        raise ValueError(f"mc2: {flags[0]} needs a frozen base, and nothing freezes it. Add --mc2-lora-rank.")
+
+
+def apply_if_asked() -> None:
+    """Nothing here imports Megatron: each hook waits for its module."""
+    settle_settings()
+    if not _is_asked() or not patch_state.first_time("job"):
+        return
+    guard, adapt = register_optimizer_step_pre_hook(_refuse_another_model), lora_job.apply()
+
+    def prepare(build: Callable[..., None], model: Any, args: Any, kwargs: Any) -> None:
+        build(*args, **kwargs)
+        settings = current_settings()
+        # A base class's __init__ may have done it.
+        if not _is_asked() or vars(model).get("mc2_prepared"):
+            return
+        model.mc2_prepared = True
+        _check_script(settings)
+        # Pipeline stages build their chunks out of step, so no collective here may leave a tensor-parallel group.
+        hf_job.fill(model)
+        adapt(model)
+        if settings.quantize:
+            quantize(model, settings.quantize)
+        guard.remove()
+        if patch_state.first_time("job checkpoints"):
+            wrapt.register_post_import_hook(_follow_checkpoints, "megatron.training.training")
+
+    for module, name in _MODELS.items():
+        wrapt.register_post_import_hook(functools.partial(_wrap_every_init, name, prepare), module)
+    wrapt.register_post_import_hook(
+        lambda arguments: wrap_everywhere(arguments, "parse_args", _parse_args), "megatron.training.arguments"
+    )
+
+
+def follow_parser(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Megatron-LM validates its arguments and builds the model before a script can call anything else."""
+    if (parse := parser.parse_known_args) is getattr(parser, "mc2_parse", None):
+        return parser
+
+    def parse_known_args(args: Any = None, namespace: Any = None) -> Any:
+        parsed, rest = parse(args, namespace)
+        if not hasattr(parsed, "make_vocab_size_divisible_by"):  # it is not Megatron-LM's parser
+            return parsed, rest
+        try:
+            if (given := settings_from(parsed)).keys() & {"hf_model", *_FOR_MEGATRON_LM}:
+                turbo_config.update(**given)
+                apply_if_asked()
+            if checkpoint := hf_job.named_checkpoint():
+                hf_job.supply(parser, lambda into: parse(args, into)[0], parsed, checkpoint)
+        except ValueError as error:
+            parser.exit(2, f"{error}\n")
+        return parsed, rest
+
+    vars(parser).update(parse_known_args=parse_known_args, mc2_parse=parse_known_args)
+    return parser
+
+
+def _parse_args(parse_args: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    def with_provider(extra_args_provider: Any = None, *rest: Any, **options: Any) -> Any:
+        extend = extra_args_provider or (lambda parser: parser)
+        return parse_args(lambda parser: follow_parser(extend(parser)), *rest, **options)
+
+    return with_provider(*args, **kwargs)
+
+
+def _is_asked() -> bool:
+    return current_settings().lora_rank is not None or current_settings().hf_model is not None
+
+
+def _for_megatron_lm(settings: Settings) -> list[str]:
+    return [flag_of(name) for name in _FOR_MEGATRON_LM if getattr(settings, name) != getattr(Settings, name)]
+
+
+def _check_script(settings: Settings) -> None:
+    if not (flags := _for_megatron_lm(settings)):
+        return
+    if "megatron.training" not in sys.modules:
+        raise ValueError(
+            f"mc2: {flags[0]} needs Megatron-LM's training loop, and this script has its own. "
+            "Call mc2.quantize, mc2.lora.load and mc2.lora.save in it, in place of such flags."
+        )
+    job_checkpoints.check_arguments()
+
+
+def _follow_checkpoints(training: Any) -> None:
+    """MindSpeed swaps these functions wherever it finds the same object, and may never call the one that it replaced.
+
+    So the hooks go on after the model is built, when MindSpeed has finished.
+    """
+    job_checkpoints.apply(training)
+    lora_job.follow_saves(training)
+
+
+def _wrap_every_init(name: str, wrapper: Callable[..., Any], module: Any) -> None:
+    """Of the class and of its subclasses, present and future: MindSpeed-LLM's GPTModel skips its base's."""
+
+    def wrap(cls: Any) -> None:
+        if "__init__" in vars(cls):
+            wrapt.wrap_function_wrapper(cls, "__init__", wrapper)
+        for subclass in cls.__subclasses__():
+            wrap(subclass)
+
+    def init_subclass(cls: Any, /, **options: Any) -> None:
+        super(model, cls).__init_subclass__(**options)
+        wrap(cls)
+
+    model: Any = getattr(module, name)
+    wrap(model)
+    model.__init_subclass__ = classmethod(init_subclass)
+
+
+def _refuse_another_model(*_: Any) -> None:
+    if current_settings().hf_model is not None:
+        raise RuntimeError(
+            "mc2: --mc2-hf-model fills megatron.core's GPTModel, and the script has built none since the flag was "
+            "read. Launch it through `mc2 run`, or call mc2.hf.load in place of the flag."
+        )
+    if current_settings().lora_rank is not None:
+        raise RuntimeError(
+            f"mc2: --mc2-lora-rank adapts megatron.core's {', '.join(_MODELS.values())}, and the script built none "
+            "of them. Call mc2.lora.inject on its model in place of the flag."
+        )

@@ -1,0 +1,229 @@
+"""The flags that fill, adapt and quantize a script's model, and its checkpoints, on a double of Megatron-LM."""
+
+import argparse
+import contextlib
+import io
+import json
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import mc2
+from mc2.lora import base_check
+from tests.support import hf_models, models
+from tests.support.pool import Pool, close_pools
+from tests.support.training_double import parse_args, rewind, run
+
+pytestmark = [hf_models.needs_hf, pytest.mark.megatron]
+SMALL, LORA = "--mc2-lora-checkpoints adapters", "--use-mc2 --mc2-lora-rank 2"
+
+
+@pytest.fixture(scope="module")
+def pools():
+    close_pools()
+    yield (pools := [])
+    for pool in pools:
+        pool.close()
+
+
+@pytest.fixture
+def ranks(pools):
+    """Two of this file's own, since the flags' hooks stay for good."""
+
+    def call(function, **arguments):
+        pools[:] = pools or [Pool(2, cpu_only=True)]
+        try:
+            return pools[0].run(function, **arguments)[0]
+        except BaseException:
+            pools.pop().close()
+            raise
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return hf_models.write(tmp_path_factory.mktemp("base"), "llama", tie_word_embeddings=False)
+
+
+def on_own_ranks(body):
+    def test(ranks, base, tmp_path):
+        ranks(body, base=base, folder=tmp_path)
+
+    test.body = body
+    return test
+
+
+def refused(match, *words):
+    with pytest.raises((ValueError, RuntimeError), match=match):
+        run(*words)
+
+
+def saving(folder):
+    return f"--save {folder} --load {folder}"
+
+
+def size_of(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def first_loss(flags):
+    return run(flags, "--train-iters 1").losses[0]
+
+
+@torch.no_grad()
+def their_first_loss(base, adapter=None):
+    batch = models.tokens(0)
+    return F.cross_entropy(hf_models.theirs(base, adapter)(batch[:, :-1]).logits.transpose(1, 2), batch[:, 1:]).item()
+
+
+def test_the_model_alone_gives_transformers_loss(ranks, base):
+    found = ranks(first_loss, flags=f"--use-mc2 --mc2-hf-model {base}")
+    assert found == pytest.approx(their_first_loss(base), abs=1e-4)
+
+
+def test_a_peft_adapter_gives_pefts_loss(ranks, base, tmp_path):
+    hf_models.peft_adapter(base, tmp_path, target_modules=["q_proj", "v_proj", "down_proj"], modules_to_save=["norm"])
+    found = ranks(first_loss, flags=f"--use-mc2 --mc2-hf-model {base} --mc2-lora-load {tmp_path}")
+    assert found == pytest.approx(their_first_loss(base, tmp_path), abs=1e-4)
+    assert found != pytest.approx(their_first_loss(base), abs=1e-2)
+    with pytest.raises(ValueError, match=r"is a peft adapter. Name the model .* --mc2-hf-model"):
+        mc2.initialize_cfg_from_args(argparse.Namespace(mc2_lora_load=str(tmp_path)))
+
+
+@on_own_ranks
+def test_a_flag_may_repeat_the_model_and_may_not_contradict_it(base, folder):
+    model = f"--mc2-hf-model {base} --train-iters 0"
+    args = run(model, "--hidden-size 32 --swiglu --hidden-dropout 0.25").args
+    assert (args.num_query_groups, args.padded_vocab_size, args.hidden_dropout) == (4, 104, 0.25)
+    assert (args.tokenizer_type, args.tokenizer_model) == ("HuggingFaceTokenizer", str(base))
+    assert run(model, "--tokenizer-type NullTokenizer").args.tokenizer_model is None
+    for flag, values in {
+        "--hidden-size 64": f"to 64, and the model {base} has 32.",
+        "--norm-epsilon 1e-5": f"to 1e-05, and the model {base} has 0.001.",  # the parser's own default, but typed
+        "--add-qkv-bias": "has False.",
+        "--squared-relu": "has False.",
+        "--use-rope-scaling": "has False.",
+        "--num-experts 4": "has None.",
+        "--padded-vocab-size 100": "has 101 tokens.",
+    }.items():
+        with contextlib.redirect_stderr(io.StringIO()) as printed, pytest.raises(SystemExit):
+            run(model, flag)
+        assert flag.split()[0] in printed.getvalue() and values in printed.getvalue()
+    refused("the tokenizer has 102 tokens, and the model .* has 101", model, "--vocab-size 102")
+    refused("cannot use the model .* no config.json", "--mc2-hf-model", folder)
+    with mock.patch.object(sys, "argv", ["script.py", *model.split()]):  # a script that takes the flags itself
+        assert parse_args(mc2.add_arguments).num_layers == 2
+
+
+def test_adapters_alone_are_small_and_resume_at_another_tensor_parallel_size(ranks, tmp_path):
+    ranks(save_both_kinds_and_reshard, base=hf_models.write(tmp_path, "llama", intermediate_size=4096), folder=tmp_path)
+
+
+def save_both_kinds_and_reshard(base, folder):
+    job = f"{LORA} --mc2-lora-targets linear_qkv,linear_proj --mc2-hf-model {base} --ckpt-format torch_dist"
+    small, full = folder / "small", folder / "full"
+    whole = run(job, saving(full)).losses
+    assert run(job, SMALL, saving(small)).losses == whole
+    assert size_of(small / "2") < size_of(full / "2") / 10
+    for source in (small, full):
+        rewind(source, 2)
+        resumed = run(job, SMALL, "--load", source, "--tensor-model-parallel-size 1").losses
+        assert resumed == pytest.approx(whole[2:], abs=1e-5)
+
+
+@on_own_ranks
+def test_qlora_resumes_from_either_kind_of_checkpoint_on_either_kind_of_base(base, folder):
+    trained = run(f"--mc2-hf-model {base}", saving(folder / "base"), "--train-iters 2").args
+    for kind, source in (("int8", ""), ("fp8", f"--pretrained-checkpoint {trained.save}")):
+        job, small, full = f"{LORA} --mc2-hf-model {base} {source}", folder / f"{kind}-small", folder / f"{kind}-full"
+        wide, job = first_loss(job), f"{job} --mc2-quantize {kind}"
+        whole = run(job, SMALL, saving(small))
+        assert whole.model.decoder.layers[0].mlp.linear_fc1.weight.itemsize == 1
+        assert 0 < abs(whole.losses[0] - wide) < 0.1
+        assert run(job, saving(full)).losses == whole.losses
+        for checkpoint in (small, full):
+            rewind(checkpoint, 2)
+            for mode in (SMALL, ""):
+                assert run(job, mode, "--load", checkpoint).losses == whole.losses[2:]
+            refused(f"Give --mc2-quantize {kind}", job.rpartition("--mc2-quantize")[0], "--load", checkpoint)
+
+
+def test_a_checkpoint_resumes_only_as_it_was_trained(ranks, base, tmp_path):
+    other = hf_models.write(tmp_path / "other", "llama", seed=1, tie_word_embeddings=False)
+    ranks(refuse_other_jobs, base=base, other=other, folder=tmp_path)
+
+
+def refuse_other_jobs(base, other, folder):
+    model, small, full = f"--mc2-hf-model {base} --train-iters 2", folder / "small", folder / "full"
+    run(LORA, model, SMALL, saving(small))
+    run(LORA, model, saving(full))
+    for checkpoint in (small, full):
+        job = f"{LORA} {model} {SMALL} --load {checkpoint}"
+        refused(f"other base weights than those of --mc2-hf-model {other}", job, "--mc2-hf-model", other)
+        refused("adapt different layers", job, "--mc2-lora-targets linear_qkv")
+        refused("--mc2-lora-alpha 2, not 3", job, "--mc2-lora-alpha 3")
+    refused("Drop --mc2-quantize", LORA, model, "--load", small, "--mc2-quantize int8")
+    refused("holds only adapters. Give the --mc2-lora", model, "--load", small)
+    refused("name the adapters' checkpoint with --load", LORA, model, "--pretrained-checkpoint", small)
+    refused("holds no base weights.* no checkpoint in", LORA, model, "--load", small, "--pretrained-checkpoint", folder)
+    refused("no checkpoint in", LORA, model, SMALL, "--pretrained-checkpoint", folder)
+    refused("Give --save another folder", LORA, model, SMALL, f"--pretrained-checkpoint {full} --save {full}/")
+    refused("torch or torch_dist, not torch_dcp", LORA, model, SMALL, "--ckpt-format torch_dcp")
+    shape = "--num-layers 1 --hidden-size 32 --num-attention-heads 4 --padded-vocab-size 104 --normalization RMSNorm"
+    refused("must be told where it is", LORA, SMALL, shape, "--position-embedding-type rope --attention-dropout 0")
+
+    state = torch.load(file := small / "2" / f"{dist.get_rank()}.pt", weights_only=False)
+    with pytest.raises(TypeError):  # which is all that a job without mc2 would do with it
+        torch.nn.Module().load_state_dict(state["model"], strict=False)
+    torch.save(state | {"mc2": json.dumps({"version": 2})}, file)
+    refused("format version 2.* Upgrade mc2", LORA, model, "--load", small)
+
+
+@on_own_ranks
+def test_a_job_starts_from_an_adapter_and_its_checkpoint_then_wins(base, folder):
+    models.start()
+    start = mc2.lora.inject(mc2.hf.load(base), rank=3, alpha=5, dropout=0.5, targets="linear_fc2")
+    start.decoder.final_layernorm.weight.requires_grad_().data.mul_(2)
+    start.decoder.layers[0].mlp.linear_fc2.lora_B.data.fill_(0.1)
+    mc2.lora.save(start, adapter := folder / "adapter")
+    start.family = "llama"
+    expected = models.token_losses(start.eval(), models.tokens(0)).mean().item()
+
+    job = f"--mc2-hf-model {base} --mc2-lora-load {adapter} {SMALL} {saving(folder / 'out')}"
+    whole = run(job)
+    assert whole.losses[0] == pytest.approx(expected, abs=1e-5)
+    assert not torch.equal(whole.model.decoder.final_layernorm.weight, start.decoder.final_layernorm.weight)
+    rewind(folder / "out", 2)
+    assert run(job, "--mc2-lora-rank 3 --mc2-lora-alpha 5").losses == whole.losses[2:]
+    for flag, theirs in (("--mc2-lora-rank 4", 3), ("--mc2-lora-alpha 3", 5), ("--mc2-lora-targets x", "linear_fc2")):
+        refused(f"{flag.replace(' ', ' is ')}.* has {theirs}. Drop the flag", job, flag)
+    refused("--mc2-lora-load: there is no adapter", job, "--mc2-lora-load", folder / "missing")
+
+
+@pytest.mark.parametrize("setting", [{"mc2_quantize": "int8"}, {"mc2_lora_checkpoints": "adapters"}])
+def test_a_flag_that_needs_a_frozen_base_is_refused_without_lora(setting):
+    with pytest.raises(ValueError, match="Add --mc2-lora-rank"):
+        mc2.initialize_cfg_from_args(argparse.Namespace(**setting))
+
+
+def checksums_in_each_layout(base):
+    found = []
+    for layout in ({"tp": 1}, {"tp": 2}, {"tp": 1, "pp": 2}, {"tp": 1, "ep": 2}):
+        models.start(**layout)
+        model = mc2.quantize(mc2.lora.inject(mc2.hf.load(base)), "int8")
+        found.append(base_check.checksums(model, hf_models.WORDS))
+    if dist.get_rank() == 1:
+        model.decoder.layers[1].mlp.experts.local_experts[1].linear_fc2.weight[3, 5] ^= 1
+    return found, base_check.checksums(model, hf_models.WORDS)
+
+
+def test_the_checksums_follow_every_value_and_no_layout(ranks, tmp_path):
+    found, changed = ranks(checksums_in_each_layout, base=hf_models.write(tmp_path, "mixtral"))
+    assert all(checksums == found[0] for checksums in found)
+    differing = [key for key in changed if changed[key] != found[0][key]]
+    assert differing == ["decoder.layers.1.mlp.experts.local_experts.3.linear_fc2.weight"]
