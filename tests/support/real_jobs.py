@@ -1,0 +1,100 @@
+"""Fine-tuning a small Hugging Face model with the real training scripts, from checkouts that the environment names.
+
+Megatron-LM alone runs on the CPU, and MindSpeed on the torch_npu double. Every sample has the same tokens.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import hf_models, npu_double
+from tests.support.commands import MC2, run_as_ranks, succeeded
+from tests.support.real_mindspeed import with_adaptor
+
+LENGTH = 16
+TOKENS = torch.randint(3, 99, (LENGTH,), generator=torch.Generator().manual_seed(0))
+TRAINING = f"""
+--seq-length {LENGTH} --micro-batch-size 1 --global-batch-size 2 --train-iters 5 --lr 1e-2 --log-interval 1
+--eval-iters 0 --eval-interval 1000 --num-workers 0 --split 100,0,0 --make-vocab-size-divisible-by 32
+--no-masked-softmax-fusion --no-gradient-accumulation-fusion --use-mc2
+"""
+VARIABLES = {
+    "megatron": "MC2_TEST_MEGATRON_LM",
+    "mindspeed": "MC2_TEST_MINDSPEED",
+    "mindspeed-llm": "MC2_TEST_MINDSPEED_LLM",
+}
+
+
+class Run(NamedTuple):
+    losses: list
+    printed: str
+
+
+class Script:
+    def __init__(self, stack, folder):
+        if not os.environ.get(VARIABLES[stack]):
+            pytest.skip(f"set {VARIABLES[stack]} to the folders of the checkouts")
+        self.stack, self.path = stack, [Path(entry) for entry in os.environ[VARIABLES[stack]].split(os.pathsep)]
+        name = "posttrain_gpt.py" if stack == "mindspeed-llm" else "pretrain_gpt.py"
+        self.file = next(checkout / name for checkout in self.path if (checkout / name).exists())
+        # The sharded checkpoints of Megatron 0.12 need an older torch and numpy.
+        self.is_sharded = stack == "megatron" and (self.file.parent / "gpt_builders.py").exists()
+        self.flags = (
+            f"{TRAINING} --ckpt-format {'torch_dist' if self.is_sharded else 'torch'} --data-path {folder}/data"
+        )
+        if stack == "mindspeed-llm":
+            self.flags += " --stage sft --is-instruction-dataset --no-pad-to-seq-lengths"
+            for field, sample in (("input_ids", TOKENS), ("labels", TOKENS), ("attention_mask", TOKENS * 0 + 1)):
+                write_samples(f"{folder}/data_packed_{field}_document", sample)
+        else:
+            write_samples(f"{folder}/data", TOKENS)
+        if stack == "megatron":
+            self.flags += " --transformer-impl local"
+        else:
+            self.path.insert(0, npu_double.PATH)
+        if stack == "mindspeed":
+            self.file = with_adaptor(self.file, folder)
+
+    def results(self, *flags, tp=2, world=None):
+        words = f"{self.flags} --tensor-model-parallel-size {tp} {'--sequence-parallel' * (tp > 1)}".split()
+        command = [*MC2, "run", self.file, *words, *" ".join(map(str, flags)).split()]
+        with mock.patch.dict("os.environ", npu_double.ENVIRONMENT, CUDA_DEVICE_MAX_CONNECTIONS="1"):
+            return run_as_ranks(world or tp, command, path=self.path)
+
+    def __call__(self, *flags, **layout):
+        printed = "".join(succeeded(result).stdout + result.stderr for result in self.results(*flags, **layout))
+        run = Run([float(loss) for loss in re.findall(r"lm loss: (\S+)", printed)], printed)
+        print(*flags, run.losses)
+        return run
+
+    def error(self, *flags, **layout):
+        results = self.results(*flags, **layout)
+        assert all(result.returncode for result in results)
+        return results[0].stderr
+
+    @torch.no_grad()
+    def their_loss(self, model, adapter=None):
+        """pretrain_gpt.py's samples run on into the next document's first token."""
+        tokens = TOKENS if self.stack == "mindspeed-llm" else torch.cat([TOKENS, TOKENS[:1]])
+        return F.cross_entropy(hf_models.theirs(model, adapter)(tokens[None, :-1]).logits[0], tokens[1:]).item()
+
+
+def write_samples(prefix, sample):
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(f"{prefix}.bin")
+    for _ in range(32):
+        builder.add_item(sample)
+        builder.end_document()
+    builder.finalize(f"{prefix}.idx")
+
+
+def rewind(folder, step):
+    """As if the job had been interrupted after that step's checkpoint."""
+    (folder / "latest_checkpointed_iteration.txt").write_text(str(step))
