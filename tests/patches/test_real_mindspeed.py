@@ -18,7 +18,7 @@ def checkouts(variable, script):
 
 
 def assert_trains_alike(fused, stock):
-    assert len(stock.losses) == 5
+    assert len(stock.losses) == 5 and all(stock.norms)
     assert fused.losses == pytest.approx(stock.losses, abs=3e-3)
     assert fused.norms == pytest.approx(stock.norms, rel=1e-2, abs=2e-3)
     assert "not fused" not in fused.printed

@@ -18,7 +18,8 @@ MODEL = """
 --micro-batch-size 2 --global-batch-size 2 --train-iters 5 --lr 1e-3 --log-interval 1 --eval-iters 0
 --eval-interval 1000 --num-workers 0 --ckpt-format torch
 """
-MOCK_DATA = "--mock-data --tokenizer-type NullTokenizer --vocab-size 1023"
+# Megatron-LM 0.12 mocks tokens up to 4,095 whatever the vocabulary, and those beyond it give no gradient.
+MOCK_DATA = "--mock-data --tokenizer-type NullTokenizer --vocab-size 4095"
 LLM = "--use-mcore-models --use-fused-rmsnorm --use-fused-swiglu"
 LLM_LORA = """
 --transformer-impl local --no-gradient-accumulation-fusion --lora-fusion --lora-r 8 --lora-alpha 16
