@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.core import patch_state
+from mc2.layers.run import NO_PARTS, parts_of
 
 LAYERS = "megatron.core.tensor_parallel.layers"
 TRAINABLE, FROZEN = "linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight"
@@ -92,10 +93,19 @@ def column_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, 
             return _why_patched() or _in_use(name)
     if layer is not None and not _is_megatrons(stock):
         return _why_patched() or REPLACED
-    # It swaps this function for the length of the call, and takes the input gradient from Megatron's backward.
-    if "fb_overlap" in torch.distributed._all_gather_base.__module__:
-        return _SHARED_EXPERT
-    return operand_refusal(options["weight"], options["bias"])
+    return shared_expert_refusal(layer) or operand_refusal(options["weight"], options["bias"])
+
+
+def shared_expert_refusal(layer: Any) -> str | None:
+    """MindSpeed swaps two collectives around this column layer, to hand in its input and take out its gradient."""
+    if "fb_overlap" not in torch.distributed._all_gather_base.__module__:
+        return None
+    if parts_of(layer) is not NO_PARTS:
+        raise ValueError(
+            f"mc2: {_SHARED_EXPERT}, and would lose the input gradient of an adapted or quantized one. "
+            "Drop --moe-fb-overlap."
+        )
+    return _SHARED_EXPERT
 
 
 def row_refusal(layer: Any, forward: Any, group: ProcessGroup, weight: Tensor, bias: Tensor | None) -> str | None:

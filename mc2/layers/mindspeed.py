@@ -29,12 +29,7 @@ _CLASSES = {
     _NORM_LINEARS: ("TELayerNormColumnParallelLinear", "MindSpeedTELayerNormColumnParallelLinear"),
 }
 _MATMUL = "_linear_forward_impl"
-_OWN_FEATURES = {
-    "fp8": "--fp8-format",
-    "use_ascend_mc2": "--use-ascend-mc2",
-    "tp_comm_overlap": "--tp-comm-overlap",
-    "delay_wgrad_compute": "--delay-wgrad-compute",
-}
+_OWN_FEATURES = {"fp8": "--fp8-format", "use_ascend_mc2": "--use-ascend-mc2"}
 _DROPS_BIAS = "MindSpeed's TEColumnParallelLinear leaves its bias out under sequence parallelism, and mc2 would add it"
 
 
@@ -145,7 +140,7 @@ def _linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, A
         refusal = refusal or _DROPS_BIAS
     elif call.layout is COLUMN_WHOLE_SEQUENCE and weight.requires_grad:
         refusal = refusal or rules.ALREADY_HIDDEN
-    refusal = refusal or rules.operand_refusal(weight, bias)
+    refusal = refusal or rules.shared_expert_refusal(layer) or rules.operand_refusal(weight, bias)
     return _run(call, refusal, given["input_"], weight, lambda: forward(layer, *args, **kwargs)[0])
 
 

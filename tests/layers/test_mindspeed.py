@@ -62,6 +62,8 @@ def test_each_class_gives_its_own_results_and_only_the_calls_that_gain_are_fused
 def test_classes_imported_after_enable_are_fused_until_disable():
     mc2.enable()
     layers = [their_layer(kind, skip_bias_add=True) for kind in KINDS]
+    for layer, _ in layers:  # NVIDIA's classes read these two, and MindSpeed's do not
+        layer.config.tp_comm_overlap = layer.config.delay_wgrad_compute = True
     for switch, fused in ((mc2.enable, 6), (mc2.disable, 0), (mc2.enable, 6)):
         switch()
         for layer, x in layers:
@@ -94,13 +96,7 @@ def test_a_given_weight_an_expert_and_a_replaced_forward_are_respected():
 @on_ranks(2)
 @installed()
 def test_mindspeeds_own_features_keep_their_calls_and_an_adapter_still_sees_the_norm():
-    features = {
-        "fp8": "--fp8-format",
-        "use_ascend_mc2": "--use-ascend-mc2",
-        "tp_comm_overlap": "--tp-comm-overlap",
-        "delay_wgrad_compute": "--delay-wgrad-compute",
-        None: "fp8_autocast",
-    }
+    features = {"fp8": "--fp8-format", "use_ascend_mc2": "--use-ascend-mc2", None: "fp8_autocast"}
     mc2.enable()
     for kind, (option, flag), prepare in itertools.product(KINDS, features.items(), (lambda layer: layer, adapt)):
         layer, x = their_layer(kind, skip_bias_add=True)
@@ -112,6 +108,20 @@ def test_mindspeeds_own_features_keep_their_calls_and_an_adapter_still_sees_the_
         assert f"{flag} is in use, which mc2 leaves to MindSpeed" in str(mc2.report())
         with pytest.raises(ValueError, match=f"cannot run under MindSpeed's {flag}"):
             mc2.quantize(layer.requires_grad_(False))(x)
+
+
+@on_ranks(2)
+@installed()
+def test_a_shared_expert_whose_collectives_are_swapped_keeps_its_call_and_takes_no_part():
+    swapped = mock.Mock(__module__="mindspeed.core.transformer.moe.moe_feature.fb_overlap.modules.shared_experts")
+    layer, x = their_layer("column", skip_bias_add=True)
+    megatrons = layer_of(Case("column", group=models.start())).to(device())
+    with mock.patch.object(torch.distributed, "_all_gather_base", swapped):
+        assert_as_stock(layer, x, fused=False)
+        assert "--moe-fb-overlap" in mc2.report().summary
+        for with_part in (adapt(layer), mc2.quantize(megatrons.requires_grad_(False))):
+            with pytest.raises(ValueError, match="Drop --moe-fb-overlap"):
+                with_part(x)
 
 
 @on_ranks(2, cpu_only=True)
