@@ -157,6 +157,7 @@ def count(batch: list[Sequence]) -> int:
 @torch.no_grad()
 def mean_loss(model: Any, sequences: list[Sequence]) -> float:
     model.eval()
-    total = sum(summed_loss(model, sequences[i : i + 2]).item() for i in range(0, len(sequences), 2))
+    size = max(1, 1024 // max(len(x.tokens) - 1 for x in sequences))
+    total = sum(summed_loss(model, sequences[i : i + size]).item() for i in range(0, len(sequences), size))
     model.train()
     return total / count(sequences)
