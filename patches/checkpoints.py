@@ -9,6 +9,7 @@ from typing import Any
 import wrapt
 
 from mc2.core import patch_state
+from mc2.layers.expert_linears import AS_BEFORE
 
 
 def apply(stack: ExitStack) -> None:
@@ -45,13 +46,21 @@ def _explain_another_precision(load: Callable[..., Any], _: Any, args: Any, kwar
     try:
         return load(*args, **kwargs)
     except (CheckpointException, KeyError, RuntimeError) as error:
-        if "weight" not in str(error) or (found := _precision(stored_keys(folder))) == needed:
+        if "weight" not in str(error):
+            raise
+        if (found := _precision(stored := stored_keys(folder))) == needed:
+            if _precision(_of_experts(wanted_keys(wanted))) and not _precision(_of_experts(stored)):
+                raise ValueError(f"mc2: the experts in {folder} are in full precision. {AS_BEFORE}.") from error
             raise
         mend = f"Call mc2.quantize(model, {found!r})" if found else "Load it first, and call mc2.quantize"
         raise ValueError(
             f"mc2: the weights in {folder} are {found or 'in full precision'}, and the model's are "
             f"{needed or 'in full precision'}. {mend} {'on a fresh model before loading' if found else 'afterwards'}."
         ) from error
+
+
+def _of_experts(keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if ".experts." in key]
 
 
 def _precision(keys: Iterable[str]) -> str | None:

@@ -43,15 +43,15 @@ class _GroupedLinear(torch.autograd.Function):
         keeps = ctx.trains and bool(ctx.next_functions)
         out, rows = fused(x, matrices, False, keeps) if fused else (grouped.product(x, matrices, groups), x)
         ctx.groups, ctx.main_grad, ctx.fused = groups, main_grad, fused
-        ctx.quantized = () if isinstance(matrices[0], Tensor) else matrices
-        ctx.save_for_backward(rows if keeps else None, *(() if ctx.quantized else matrices))
+        ctx.quantized = [None if isinstance(matrix, Tensor) else matrix for matrix in matrices]
+        ctx.save_for_backward(rows if keeps else None, *(m if isinstance(m, Tensor) else None for m in matrices))
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (x, *matrices), grad, grad_input = ctx.saved_tensors, grad.contiguous(), None
-        matrices = matrices or ctx.quantized
+        matrices = [quantized or matrix for quantized, matrix in zip(ctx.quantized, matrices, strict=True)]
         if ctx.fused:
             grad_input, grad = ctx.fused(grad, matrices, True, ctx.trains)
         elif ctx.needs_input_grad[0]:
@@ -61,7 +61,7 @@ class _GroupedLinear(torch.autograd.Function):
             grouped.accumulate(x, grad, ctx.groups, ctx.main_grad)
         elif ctx.trains:
             grads = grouped.weight_gradients(x, grad, ctx.groups).unbind()
-        return grad_input, None, None, None, *grads
+        return grad_input, None, None, None, *(None if q else g for q, g in zip(ctx.quantized, grads, strict=True))
 
 
 class _Unbind(torch.autograd.Function):

@@ -65,8 +65,8 @@ def plan_for_experts(call: SharedCall, settings: Settings, table: np.ndarray) ->
     if settings.schedule == "serial" or (settings.schedule == "auto" and chunks == 1):
         return BackendPlan("pipelined", "serial")
     # An expert whose own rows are taken apart runs twice, which only many rows pay for.
-    apart = 2 * rows >= world * chunks * piece if settings.schedule == "auto" else settings.schedule != "chunked"
-    return BackendPlan("pipelined", "collective" if apart else "chunked", chunks)
+    is_few = settings.schedule == "auto" and settings.chunks is None and 2 * rows < world * chunks * piece
+    return BackendPlan("pipelined", "chunked" if is_few or settings.schedule == "chunked" else "collective", chunks)
 
 
 def why_exposed(call: SharedCall, plan: BackendPlan, settings: Settings) -> str:

@@ -62,8 +62,7 @@ def judge(check: Check, setup: Setup, in_pieces: bool) -> Verdict:
 def _judge_path(check: Check, entries: list[Any], device: torch.device, in_pieces: bool) -> tuple[str, str]:
     if left := [entry for entry in entries if entry.backend == "megatron" and entry.bytes]:
         return FAILED, f"not fused: {left[0].reason}"
-    backend = mc2.turbo_config.backend
-    wants_operators = check.needs_operators and (backend == "ascend" or (backend == "auto" and device.type == "npu"))
+    wants_operators = check.needs_operators and mc2.turbo_config.wants_operators(device)
     verdict = OK, ""
     for operation in check.operations:
         # Some calls leave the operators by design, such as an adapter's narrow ones. So one call of each kind will do.

@@ -74,6 +74,7 @@ class Settings:
         False, SWITCH, "Compute a GPT's output layer and loss together, without ever holding all the logits."
     )
     moe: bool = _setting(True, SWITCH, "Hide an MoE layer's all-to-alls behind its experts.")
+    grouped_experts: bool = _setting(True, SWITCH, "Let LoRA and quantization reach grouped-GEMM experts.")
     check: int = _setting(
         0, at_least(0), "Compare the first N calls of each shape with the reference, and stop if they differ."
     )
@@ -127,6 +128,9 @@ class Settings:
     @property
     def leaves_plan_to_mc2(self) -> bool:
         return self.backend == self.schedule == "auto" and self.chunks is None
+
+    def wants_operators(self, device: Any) -> bool:
+        return self.backend == "ascend" or (self.backend == "auto" and device.type == "npu")
 
     def replace(self, **changes: Any) -> "Settings":
         names = [field.name for field in dataclasses.fields(self)]

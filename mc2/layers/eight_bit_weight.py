@@ -31,6 +31,9 @@ class EightBitWeight(Part):
             "Call mc2.quantize while that layer is trainable, which leaves it alone."
         )
 
+    def stored(self) -> Quantized:
+        return Quantized(self._layer.weight, self._layer.weight_scale[:, None])
+
     def for_output(self, x: Tensor, transposed_weight: Tensor, op: str | None) -> tuple[Operand, Operand]:
         w = Quantized(transposed_weight, self._layer.weight_scale[None])
         # A gather moves eight bits. A scatter's input is rounded only to match the vendor's int8 operator.

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +10,17 @@ from torch import Tensor
 
 from mc2.autograd.grouped import FusedProduct, grouped_linear, unbind
 from mc2.backends.grouped import Groups
+from mc2.core.config import current_settings
+from mc2.core.eight_bit import Operand
 from mc2.core.modules import call_as, copy_with
+from mc2.layers.run import parts_of
 
 # Other subclasses of GroupedMLP make transfers of their own, or hold further weights.
 _ONE_MODULE = ("GroupedMLP", "MindSpeedGmmExperts", "MindSpeedTpExtendEpGmmExperts")
 _MINDSPEEDS_TE = "mindspeed.te.pytorch.module."
+LINEARS = ("linear_fc1", "linear_fc2")
+
+_Fused = Sequence[FusedProduct | None]
 
 
 class Bank(NamedTuple):
@@ -24,6 +31,15 @@ class Bank(NamedTuple):
     shape: tuple[int, int, int]  # experts, in, out
     is_stacked: bool
 
+    def weight_of(self, index: int) -> Tensor:
+        """One expert's ``[out, in]``, in place, with the parameter's tags."""
+        if not self.is_stacked:
+            return getattr(self.holder, self.names[index])
+        whole = getattr(self.holder, self.names[0])
+        weight = whole.detach().view(self.shape)[index].t().detach().requires_grad_(whole.requires_grad)
+        vars(weight).update(vars(whole))
+        return weight
+
 
 def is_grouped(module: Any) -> bool:
     name = type(module).__name__
@@ -33,7 +49,23 @@ def is_grouped(module: Any) -> bool:
     return name in _ONE_MODULE and not (name == _ONE_MODULE[1] and module.config.moe_apply_probs_on_input)
 
 
+def needs_mc2(module: Any) -> bool:
+    """Whether the package's own code would compute something else."""
+    return "local_experts" in module._modules
+
+
+def groups_of(counts: Tensor, device: torch.device) -> Groups:
+    by_kernel = current_settings().wants_operators(device)
+    return Groups(counts.tolist(), counts.to(device, torch.int64).cumsum(0) if by_kernel else None)
+
+
 def banks_of(module: Any) -> tuple[Bank, ...]:
+    if "mc2_banks" not in vars(module):
+        vars(module)["mc2_banks"] = _banks_of(module)
+    return module.mc2_banks
+
+
+def _banks_of(module: Any) -> tuple[Bank, ...]:
     count, hidden = module.num_local_experts, module.config.hidden_size
     if hasattr(module, "linear_fc1"):
         return tuple(
@@ -60,51 +92,53 @@ class GroupedExperts:
     """One pass through the experts, which may take a few at a time."""
 
     def __init__(self, module: Any) -> None:
-        self._module, self.banks = module, banks_of(module)
-        self._matrices = functools.cache(functools.partial(_matrices, module.config))
+        self._module, self._banks = module, banks_of(module)
+        self._operands = functools.cache(functools.partial(_operands, module))
 
-    def __call__(
-        self,
-        x: Tensor,
-        probs: Tensor,
-        chosen: slice,
-        groups: Groups,
-        fused: tuple[FusedProduct | None, FusedProduct | None] = (None, None),
-    ) -> Tensor:
-        """``x`` is grouped by the ``chosen`` experts."""
+    def __call__(self, x: Tensor, probs: Tensor, chosen: slice, groups: Groups, fused: _Fused = (None, None)) -> Tensor:
+        """``x`` is grouped by the ``chosen`` experts. The module's hooks run."""
+        counts = torch.tensor(groups.counts, device="cpu")
+        return call_as(self._module, lambda x, _, p: self.forward(chosen, groups, fused, x, p), x, counts, probs)[0]
+
+    def forward(self, chosen: slice, groups: Groups, fused: _Fused, x: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         module = self._module
-        fc1, fc2 = (
-            functools.partial(self._linear, *pair, chosen, groups) for pair in zip(self.banks, fused, strict=True)
-        )
-        if self.banks[0].holder is module:
-            forward = functools.partial(_forward, module, fc1, fc2)
-        else:
-            linears = {
-                name: functools.partial(call_as, getattr(module, name), linear)
-                for name, linear in (("linear_fc1", fc1), ("linear_fc2", fc2))
-            }
-            forward = functools.partial(type(module).forward, copy_with(module, **linears))
-        return call_as(module, forward, x, torch.tensor(groups.counts, device="cpu"), probs)[0]
+        linears = [functools.partial(self._linear, index, fused[index], chosen, groups) for index in (0, 1)]
+        if self._banks[0].holder is module:
+            return _forward(module, linears[0], linears[1], x, probs)
+        stand_ins = {
+            name: functools.partial(call_as, getattr(module, name), linear)
+            for name, linear in zip(LINEARS, linears, strict=True)
+        }
+        return _own_forward(module)(copy_with(module, **stand_ins), x, torch.tensor(groups.counts, device="cpu"), probs)
 
     def _linear(
-        self, bank: Bank, fused: FusedProduct | None, chosen: slice, groups: Groups, x: Tensor, *_: Any
+        self, index: int, fused: FusedProduct | None, chosen: slice, groups: Groups, x: Tensor, *_: Any
     ) -> tuple[Tensor, None]:
-        matrices, main_grad = self._matrices(bank)
-        return grouped_linear(
-            x, matrices[chosen], groups, None if main_grad is None else main_grad[chosen], fused
-        ), None
+        matrices, main_grad, update = self._operands(index, x.dtype)
+        out = grouped_linear(x, matrices[chosen], groups, None if main_grad is None else main_grad[chosen], fused)
+        return out if update is None else out + update(x, chosen, groups), None
 
 
-def _matrices(config: Any, bank: Bank) -> tuple[Any, Tensor | None]:
-    """Each expert's ``[in, out]``, and where to add their gradients."""
+def _operands(module: Any, index: int, dtype: torch.dtype) -> tuple[Sequence[Operand], Tensor | None, Any]:
+    """For one of the two linears: each expert's ``[in, out]``, where to add their gradients, and any LoRA update."""
+    bank, layers = banks_of(module)[index], [getattr(x, LINEARS[index]) for x in getattr(module, "local_experts", ())]
+    adapter = next(filter(None, (parts_of(layer).adapter for layer in layers)), None)
+    update = adapter and adapter.for_experts(layers, dtype)
+    if layers and "weight" in layers[0]._parameters:
+        parts = [parts_of(layer).precision for layer in layers]
+        return [(part.stored() if part else x.weight).t() for x, part in zip(layers, parts, strict=True)], None, update
     weights = [getattr(bank.holder, name) for name in bank.names]
     if not bank.is_stacked:
-        return [weight.t() for weight in weights], None
-    fusion = getattr(config, "gemm_gradient_accumulation_fusion", False) and hasattr(weights[0], "main_grad")
-    return unbind(weights[0], bank.shape, fusion), weights[0].main_grad.view(bank.shape) if fusion else None
+        return [weight.t() for weight in weights], None, update
+    fusion = getattr(module.config, "gemm_gradient_accumulation_fusion", False) and hasattr(weights[0], "main_grad")
+    return unbind(weights[0], bank.shape, fusion), weights[0].main_grad.view(bank.shape) if fusion else None, update
 
 
-def _forward(module: Any, fc1: Any, fc2: Any, x: Tensor, _: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+def _own_forward(module: Any) -> Any:
+    return getattr(module, "mc2_plain_class", type(module)).forward
+
+
+def _forward(module: Any, fc1: Any, fc2: Any, x: Tensor, probs: Tensor) -> tuple[Tensor, None]:
     """``GroupedMLP``'s, whose own multiplies by all of the experts at once."""
     probs = probs.unsqueeze(-1)
     if module.config.moe_apply_probs_on_input:
@@ -118,5 +152,5 @@ def _forward(module: Any, fc1: Any, fc2: Any, x: Tensor, _: Tensor, probs: Tenso
 
 
 def _recomputes_activation(module: Any) -> bool:
-    mindspeeds_rule = type(module).forward.__globals__.get("should_recompute_activation")
+    mindspeeds_rule = _own_forward(module).__globals__.get("should_recompute_activation")
     return mindspeeds_rule(module.layer_number) if mindspeeds_rule else module.activation_recompute

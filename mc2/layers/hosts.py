@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any, Protocol
 
-from mc2.layers import megatron, mindspeed
+from mc2.layers import expert_linears, megatron, mindspeed
 from mc2.layers.run import LayerCall
 
 
@@ -21,7 +21,7 @@ class Host(Protocol):
         """The host's own class that ``cls`` comes from, subclassed so that its layers are always led to ``run``."""
 
 
-HOSTS: tuple[Host, ...] = (megatron, mindspeed)
+HOSTS: tuple[Host, ...] = (megatron, mindspeed, expert_linears)
 
 
 def host_of(module: Any) -> Host | None:

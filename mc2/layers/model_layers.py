@@ -9,6 +9,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
+from mc2.core.config import current_settings
+from mc2.core.log import warn_once
+from mc2.layers import expert_linears, grouped
 from mc2.layers.hosts import describe, host_of
 
 Model = Module | Sequence[Module]
@@ -33,37 +36,48 @@ def chunks_of(model: Model) -> Sequence[Module]:
     return [model] if isinstance(model, Module) else model
 
 
-def parallel_linears(model: Model) -> list[Linear]:
+def parallel_linears(model: Model, with_grouped: bool = False) -> list[Linear]:
+    """Those of grouped experts are always among them once they hold a part."""
     return [
         Linear(name, module, bool(host.is_column(module)), is_gated)
-        for name, module, is_gated in named_modules(model)
+        for name, module, is_gated in named_modules(model, with_grouped)
         if (host := host_of(module))
     ]
 
 
-def named_modules(model: Model) -> list[tuple[str, Any, bool]]:
+def named_modules(model: Model, with_grouped: bool = False) -> list[tuple[str, Any, bool]]:
     """Each module, under a name that no layout or wrapper changes, and whether it is a gated MLP's first linear."""
-    return [found for chunk in chunks_of(model) for found in _walk(chunk, (), 0, False)]
+    return [found for chunk in chunks_of(model) for found in _walk(chunk, (), 0, False, with_grouped)]
 
 
-def _walk(module: Any, path: tuple[str, ...], first_expert: int, is_gated: bool) -> Iterator[tuple[str, Any, bool]]:
+def _walk(
+    module: Any, path: tuple[str, ...], first_expert: int, is_gated: bool, with_grouped: bool
+) -> Iterator[tuple[str, Any, bool]]:
     yield ".".join(path), module, is_gated
     first_expert = getattr(module, "local_expert_indices", [first_expert])[0]
-    for name, child in module.named_children():
+    children = dict(module.named_children())
+    if with_grouped and grouped.is_grouped(module):
+        children["local_experts"] = expert_linears.local_experts(module, first_expert)
+    for name, child in children.items():
         if name in WRAPPED or (name == "module" and not path):  # the second is DDP's or Float16Module's
-            yield from _walk(child, path, first_expert, is_gated)
+            yield from _walk(child, path, first_expert, is_gated, with_grouped)
             continue
         if path[-1:] == ("layers",) and hasattr(child, "layer_number"):
             name = str(child.layer_number - 1)
         elif path[-1:] == ("local_experts",):
             name = str(first_expert + int(name))
         gated = name == "linear_fc1" and getattr(getattr(module, "config", None), "gated_linear_unit", False)
-        yield from _walk(child, (*path, name), first_expert, gated)
+        yield from _walk(child, (*path, name), first_expert, gated, with_grouped)
 
 
 def usable_linears(model: Model, caller: str) -> list[Linear]:
     """The untied linears, or an error that says why ``caller`` cannot work. A stage with no layers has none."""
-    modules, linears = named_modules(model), [linear for linear in parallel_linears(model) if not linear.is_tied]
+    modules, with_grouped = named_modules(model), current_settings().grouped_experts
+    linears = [linear for linear in parallel_linears(model, with_grouped) if not linear.is_tied]
+    holders = {linear.name.partition(".local_experts.")[0] for linear in linears}
+    for name, module, _ in modules:
+        if with_grouped and hasattr(module, "num_local_experts") and name.endswith("experts") and name not in holders:
+            warn_once(f"{caller} skips the experts, since it does not know {type(module).__name__}.")
     bases = (base for _, module, _ in modules for base in type(module).__mro__)
     if not linears and not any(base.__module__.startswith("megatron.") for base in bases):
         raise ValueError(

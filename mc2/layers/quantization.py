@@ -69,13 +69,13 @@ def _replace_weight(linear: Linear, values: torch.Tensor) -> None:
 def _convert(linear: Linear, dtype: torch.dtype) -> None:
     layer, full = linear.layer, linear.layer.weight
     largest = eight_bit.largest_in_rows(full)
-    if not linear.is_column:
+    if not linear.is_column and group_of(layer).size() > 1:
         # One scale for the whole of a channel keeps a checkpoint independent of the tensor-parallel size.
         shared = largest.nan_to_num_(torch.inf, torch.inf).to(devices.transfer_device())  # the model may be on the CPU
         dist.all_reduce(shared, dist.ReduceOp.MAX, group_of(layer))
         largest = shared.to(full.device)
     values, scale = eight_bit.quantize_rows(full, dtype, largest)
-    _replace_weight(linear, values)
+    _replace_weight(linear, values.contiguous())
     layer.register_buffer("weight_scale", scale.flatten())
     layer.master_weight = None
     attach(linear, precision=EightBitWeight(linear))

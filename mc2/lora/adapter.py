@@ -8,6 +8,7 @@ The update joins the output and never the weight, where 16-bit rounding would sw
 """
 
 import zlib
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,11 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mc2.autograd.grouped import grouped_linear
 from mc2.autograd.in_place import add_product_
 from mc2.autograd.linear import Recipe, carry
 from mc2.autograd.linear import linear as one_linear
 from mc2.autograd.passes import COLUMN_WHOLE_SEQUENCE, LOCAL, ROW_WHOLE_SEQUENCE, LinearOptions
 from mc2.autograd.sums import sum_gradient
+from mc2.backends.grouped import Groups
 from mc2.layers.hosts import describe
 from mc2.layers.model_layers import Linear, group_of, shard_of
 from mc2.layers.parts import Part, PartTensor, attach
@@ -97,6 +100,23 @@ class Adapter(Part):
     def up(self, call: LayerCall, out: Tensor, rider: Tensor) -> Tensor:
         b = call.module.lora_B if self._linear.is_column else _replica(call, call.module.lora_B)
         return add_product_(out, rider.to(out.dtype), b.to(out.dtype), self.options.scale)
+
+    def for_experts(self, layers: Sequence[Any], dtype: torch.dtype) -> Callable[[Tensor, slice, Groups], Tensor]:
+        """The update of one linear of all the grouped experts, which are ``layers``. Some may have no adapter."""
+        own, factors = self._linear.layer, []
+        for name, dim in split_dims(self._linear.is_column).items():
+            stacked = torch.stack(
+                [getattr(x, name) if hasattr(x, name) else torch.zeros_like(getattr(own, name)) for x in layers]
+            )
+            stacked = _replica(describe(own), stacked) if dim is None else stacked
+            factors.append((stacked * self.options.scale if name == "lora_B" else stacked).to(dtype).mT.unbind())
+
+        def update(x: Tensor, chosen: slice, groups: Groups) -> Tensor:
+            return grouped_linear(
+                grouped_linear(self._dropout(x), factors[0][chosen], groups), factors[1][chosen], groups
+            )
+
+        return update
 
     def bypassed(self, x: Tensor, out: Tensor) -> Tensor:
         """The update goes around the whole layer, and its rider travels alone."""

@@ -45,8 +45,9 @@ class ModelTensor(NamedTuple):
     def gather(self) -> tuple[Tensor, bool]:
         """The whole tensor, and whether its replicas agree. The whole group calls it."""
         mine = self.tensor.detach().to(devices.transfer_device()).flatten()
-        everyone = mine.new_empty(self.group.size() * len(mine))
-        collectives.all_gather(everyone, mine, self.group)
+        everyone = mine.new_empty(self.group.size() * len(mine)) if self.group.size() > 1 else mine
+        if everyone is not mine:
+            collectives.all_gather(everyone, mine, self.group)
         shards = everyone.view(self.group.size(), *self.tensor.shape).cpu().unbind()
         if self.dim is None:
             # Kernels that are not deterministic let replicas drift a little.

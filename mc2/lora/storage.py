@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mc2.core import collectives, devices
 from mc2.core.log import logger
+from mc2.layers.expert_linears import ExpertLinear
 from mc2.layers.model_layers import AnyModel, Linear, Model, group_of
 from mc2.lora import adapter_file, base_check, copies
 from mc2.lora.adapter import whole_shapes
@@ -58,10 +59,14 @@ def put(
     """``load``, for a file of any format that ``read`` turns into ours."""
     linears = [linear for linear, _ in adapters_of(model)]
     is_bare = not any(from_all(bool(linears)))
+    skipped: list[Linear] = []
     copies.finish_parameter_gather(model)
     with failing_together():
         options, tensors = read(file)
         linears = select(candidates_in(model), options.targets) if is_bare else linears
+        if not any(".local_experts." in key for key in tensors):  # mc2 used to skip grouped experts
+            skipped = [linear for linear in linears if isinstance(linear.layer, ExpertLinear)]
+            linears = [linear for linear in linears if not isinstance(linear.layer, ExpertLinear)]
         known = {entry.key for entry in model_tensors(model)}
         for linear in linears:
             known |= _check_layer(linear, options, tensors, file)
@@ -79,6 +84,7 @@ def put(
 
     if is_bare:
         attach(model, linears, options)
+    zeroed = [] if is_bare else [linear.layer.lora_B.zero_() for linear in skipped]
     for _, adapter in adapters_of(model):
         adapter.options = options
     changed = [entry for entry in model_tensors(model) if entry.key in tensors]
@@ -86,7 +92,7 @@ def put(
         entry.assign(tensors[entry.key])
         if isinstance(entry.tensor, torch.nn.Parameter):
             vars(entry.tensor.requires_grad_(is_bare or entry.tensor.requires_grad))["mc2_from_adapter_file"] = True
-    copies.refresh_master_weights([entry.tensor for entry in changed])
+    copies.refresh_master_weights([entry.tensor for entry in changed] + zeroed)
     return model
 
 

@@ -44,7 +44,9 @@ class Experts:
 
     def obstacle(self) -> str | None:
         """Why the vendor's operators cannot multiply by these experts."""
-        return None if self._grouped else "the MoE operators take only grouped experts (--moe-grouped-gemm)"
+        if not self._grouped:
+            return "the MoE operators take only grouped experts (--moe-grouped-gemm)"
+        return "the MoE operators take no adapters, and no eight bits" if grouped.needs_mc2(self._module) else None
 
     def __call__(self, x: Tensor, probs: Tensor, chosen: slice, groups: Groups, *fused: Any) -> Tensor:
         if self._grouped:

@@ -72,7 +72,7 @@ def run(
     places = places[: table[transfers.tp_rank, parallel.group.rank()].sum()]
     tokens = [places[index.sent] % max(len(x), 1) for index in indices]
     riding = transfers.start_rider(probs.t().flatten().index_select(0, places), table)
-    by_kernel = all_to_all.wants_operators(call, parallel.settings)
+    by_kernel = parallel.settings.wants_operators(x.device)
 
     def run_stage(stage: stages.Stage, index: _Indices, rows: Tensor, weights: Tensor, *fused: Any) -> Tensor:
         counts = stage.counts[:, :, parallel.group.rank()].sum((0, 1)).tolist()

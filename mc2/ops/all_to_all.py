@@ -10,7 +10,6 @@ from mc2.backends import ascend_experts, grouped, schedules
 from mc2.backends.exchange import ALL_TO_ALL, Exchange, Wait
 from mc2.core import ranges
 from mc2.core.call import ASCEND, COMBINE, DISPATCH, MATMUL, REFERENCE, BackendPlan, ParallelContext, SharedCall
-from mc2.core.config import Settings
 from mc2.ops import checking, reporting
 
 _OPPOSITE = {DISPATCH: COMBINE, COMBINE: DISPATCH}
@@ -27,10 +26,6 @@ class Choice(NamedTuple):
     checked: bool
 
 
-def wants_operators(call: SharedCall, settings: Settings) -> bool:
-    return settings.backend == "ascend" or (settings.backend == "auto" and call.device.type == "npu")
-
-
 def choose(
     call: SharedCall, parallel: ParallelContext, table: np.ndarray, top_k: int, obstacle: str | None, checked: bool
 ) -> Choice:
@@ -38,7 +33,7 @@ def choose(
     settings, reason = parallel.settings, "chosen in the settings"
     if settings.backend == "auto" and call.device.type != "npu":
         reason = f"the tensors are on {call.device.type}, not on an NPU"
-    elif wants_operators(call, settings):
+    elif settings.wants_operators(call.device):
         if not (refusal := obstacle or ascend_experts.refusal(call, table[0], top_k)):
             return Choice(call, parallel.layer, ASCEND, "within the operators' limits", "", checked)
         reason = refusal

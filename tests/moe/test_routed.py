@@ -14,7 +14,12 @@ from tests.support.pool import on_ranks
 from tests.support.timeline import exposed, timeline
 
 pytestmark = pytest.mark.megatron
-PLANS = [{}, {"schedule": "collective", "chunks": 1}, {"schedule": "collective", "chunks": 3}, {"chunks": 8}]
+PLANS = [
+    {},
+    {"schedule": "collective", "chunks": 1},
+    {"schedule": "collective", "chunks": 3},
+    {"schedule": "chunked", "chunks": 8},
+]
 
 
 class _HostReads(torch.overrides.TorchFunctionMode):
