@@ -15,7 +15,9 @@ from torch import Tensor
 from mc2.core import patch_state
 from mc2.core.call import DISPATCH, ParallelContext
 from mc2.core.config import current_settings
+from mc2.core.log import warn_once
 from mc2.core.modules import call_as, copy_with
+from mc2.layers import expert_linears, fp8_rules, grouped
 from mc2.moe import routed, rules
 from mc2.moe.experts import Experts
 from mc2.ops.operations import record_unfused
@@ -36,6 +38,8 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     settings = current_settings()
     if refusal := rules.refusal(layer, settings):
         _record(layer, args[0] if args else kwargs["hidden_states"], refusal)
+        if fp8_rules.is_on():
+            _enter_experts(layer.experts)
         return torch.nn.Module.__call__(layer, *args, **kwargs)
     # With a latent projection, the shared expert reads another input than the routed ones.
     shares = layer.use_shared_expert and not getattr(layer.config, "moe_latent_size", None)
@@ -46,6 +50,14 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         use_shared_expert=layer.use_shared_expert and not shares,
     )
     return call_as(layer, functools.partial(type(layer).forward, stood_in), *args, **kwargs)
+
+
+def _enter_experts(experts: Any) -> None:
+    """For FP8. Sequential experts need nothing, since their linears are a host's."""
+    if grouped.is_grouped(experts):
+        expert_linears.enter(experts)
+    elif not hasattr(experts, "local_experts"):
+        warn_once(f"the experts stay in full precision, since mc2 does not know {type(experts).__name__}.")
 
 
 def _routed(

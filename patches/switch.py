@@ -8,9 +8,10 @@ from mc2.core import arguments, patch_state
 from mc2.core.arguments import settings_from
 from mc2.core.config import current_settings, turbo_config
 from mc2.core.log import global_rank, logger, warn_once
+from mc2.layers import fp8_rules
 from mc2.layers.megatron_rules import ONE_RANK
 
-from . import accumulation, checkpoints, embedding, foreign_layers, fused_loss, job, linears, mindspeed, moe
+from . import accumulation, checkpoints, embedding, foreign_layers, fp8, fused_loss, job, linears, mindspeed, moe
 from .watcher import WITHOUT_SEQUENCE_PARALLEL, Watcher
 
 
@@ -29,6 +30,7 @@ def enable(**settings: Any) -> None:
             embedding.apply(stack, layers)
             foreign_layers.apply(stack, layers)
             fused_loss.apply(stack)
+            fp8.apply(stack)
             moe.apply(stack)
             checkpoints.apply(stack)
             stack.callback(Watcher().close)
@@ -53,15 +55,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 def initialize_cfg_from_args(args: argparse.Namespace) -> None:
     """Take the settings from parsed arguments (see ``add_arguments``), and ``enable()`` if they have ``--use-mc2``."""
     mindspeed.refuse_alias(args)
+    in_fp8 = settings_from(args).get("precision") == "fp8"
     if not getattr(args, "use_mc2", False):
+        if in_fp8:
+            raise ValueError("mc2: --mc2-precision fp8 works through mc2's linears. Add --use-mc2.")
         turbo_config.update(**settings_from(args))
         job.apply_if_asked()
         return
     mindspeed.refuse_options(args)
+    if in_fp8:
+        fp8_rules.refuse_rival(args)
     enable(**settings_from(args))
     if global_rank() == 0:
         if getattr(args, "tensor_model_parallel_size", None) == 1:
-            if getattr(args, "expert_model_parallel_size", 1) == 1:
+            if getattr(args, "expert_model_parallel_size", 1) == 1 and not in_fp8:
                 logger.warning("--use-mc2 will fuse nothing: %s.", ONE_RANK)
         elif not getattr(args, "sequence_parallel", True):
             warn_once(WITHOUT_SEQUENCE_PARALLEL)

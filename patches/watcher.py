@@ -77,7 +77,7 @@ class Watcher:
         paths = report()
         if any(entry.operation == ALL_REDUCE for entry in paths):
             warn_once(WITHOUT_SEQUENCE_PARALLEL)
-        if paths.fused_calls:
+        if paths.fused_calls or any(entry.dtype.endswith("e4m3") for entry in paths):
             logger.info("on rank 0, %s", paths)
         elif paths:
             logger.warning("no layer was fused. %s", paths)

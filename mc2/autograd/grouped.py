@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mc2.autograd.linear import Gradients
+from mc2.autograd.precision import Precision
 from mc2.autograd.weight_grad import added_to_main_grad
 from mc2.backends import grouped
 from mc2.backends.grouped import Groups
-from mc2.core.eight_bit import Operand
+from mc2.core.eight_bit import Operand, Quantized, values_of
 
 FusedProduct = Callable[[Tensor, Sequence[Any], bool, bool], tuple[Tensor, Tensor | None]]
 """A product with a transfer. It takes the rows, the matrices, whether this is backward, and whether to return the
@@ -24,9 +25,10 @@ def grouped_linear(
     groups: Groups,
     main_grad: Tensor | None = None,
     fused: FusedProduct | None = None,
+    precision: Precision | None = None,
 ) -> Tensor:
     """With a ``main_grad``, ``[experts, in, out]``, the matrices' gradients go there."""
-    return _GroupedLinear.apply(x.contiguous(), groups, main_grad, fused, *matrices)
+    return _GroupedLinear.apply(x.contiguous(), groups, main_grad, fused, precision, *matrices)
 
 
 def unbind(weight: Tensor, shape: tuple[int, int, int], fusion: bool) -> tuple[Tensor, ...]:
@@ -37,31 +39,58 @@ def unbind(weight: Tensor, shape: tuple[int, int, int], fusion: bool) -> tuple[T
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, groups: Groups, main_grad: Tensor | None, fused: FusedProduct | None, *matrices: Operand
+        ctx: Any,
+        x: Tensor,
+        groups: Groups,
+        main_grad: Tensor | None,
+        fused: FusedProduct | None,
+        precision: Precision | None,
+        *matrices: Operand,
     ) -> Tensor:
-        ctx.trains = any(ctx.needs_input_grad[4:])
+        ctx.trains = any(ctx.needs_input_grad[5:])
         keeps = ctx.trains and bool(ctx.next_functions)
-        out, rows = fused(x, matrices, False, keeps) if fused else (grouped.product(x, matrices, groups), x)
-        ctx.groups, ctx.main_grad, ctx.fused = groups, main_grad, fused
+        rows, cast = _cast(precision, x, matrices, backward=False)
+        out, kept = (
+            fused(x, cast, False, keeps) if fused else (grouped.product(rows, cast, groups, x.dtype), values_of(rows))
+        )
+        ctx.groups, ctx.main_grad, ctx.fused, ctx.precision = groups, main_grad, fused, precision
+        ctx.scale = rows.scale if isinstance(rows, Quantized) else None
         ctx.quantized = [None if isinstance(matrix, Tensor) else matrix for matrix in matrices]
-        ctx.save_for_backward(rows if keeps else None, *(m if isinstance(m, Tensor) else None for m in matrices))
+        ctx.save_for_backward(kept if keeps else None, *(m if isinstance(m, Tensor) else None for m in matrices))
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        (x, *matrices), grad, grad_input = ctx.saved_tensors, grad.contiguous(), None
+        (x, *matrices), grad_input, needs_input = ctx.saved_tensors, None, ctx.needs_input_grad[0]
         matrices = [quantized or matrix for quantized, matrix in zip(ctx.quantized, matrices, strict=True)]
+        rows, cast = _cast(ctx.precision, grad.contiguous(), matrices if needs_input else (), backward=True)
         if ctx.fused:
-            grad_input, grad = ctx.fused(grad, matrices, True, ctx.trains)
-        elif ctx.needs_input_grad[0]:
-            grad_input = grouped.product(grad, [matrix.t() for matrix in matrices], ctx.groups)
+            grad_input, rows = ctx.fused(rows, matrices, True, ctx.trains)
+        elif needs_input:
+            grad_input = grouped.product(rows, [matrix.t() for matrix in cast], ctx.groups, grad.dtype)
         grads: Sequence[Tensor | None] = [None] * len(matrices)
+        x = x if ctx.scale is None else Quantized(x, ctx.scale)
         if ctx.trains and ctx.main_grad is not None:
-            grouped.accumulate(x, grad, ctx.groups, ctx.main_grad)
+            grouped.accumulate(x, rows, ctx.groups, grad.dtype, ctx.main_grad)
         elif ctx.trains:
-            grads = grouped.weight_gradients(x, grad, ctx.groups).unbind()
-        return grad_input, None, None, None, *(None if q else g for q, g in zip(ctx.quantized, grads, strict=True))
+            grads = grouped.weight_gradients(x, rows, ctx.groups, grad.dtype).unbind()
+        return (
+            grad_input,
+            None,
+            None,
+            None,
+            None,
+            *(None if q else g for q, g in zip(ctx.quantized, grads, strict=True)),
+        )
+
+
+def _cast(
+    precision: Precision | None, x: Tensor, matrices: Sequence[Any], backward: bool
+) -> tuple[Operand, Sequence[Operand]]:
+    if precision is None:
+        return x, matrices
+    return precision.rows(x, None, None, backward), [precision.weight(m, x.dtype, None, backward) for m in matrices]
 
 
 class _Unbind(torch.autograd.Function):

@@ -10,10 +10,11 @@ from torch.autograd.function import once_differentiable
 from mc2.autograd import passes
 from mc2.autograd.passes import Layout, LinearOptions
 from mc2.backends.matmul import Product
-from mc2.core import patch_state
+from mc2.core import fp8, patch_state
 from mc2.core.call import GATHER, ParallelContext
+from mc2.core.eight_bit import Quantized
 from mc2.ops.operands import checked_operands
-from mc2.ops.operations import move
+from mc2.ops.operations import as_matrix, move
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -62,8 +63,13 @@ def save_and_forward(
     # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
     ctx.fused_into = weight if options.fusion and trains and weight.is_leaf else None
     keeps = trains and options.layout.forward == GATHER and not options.parallel.settings.all_gather_recomputation
+    rows, ctx.scale = None, None
+    if options.precision is not None:
+        rows = options.precision.rows(as_matrix(x), options.layout.forward, options.parallel.group, False)
     # next_functions is empty under no_grad, where needs_input_grad is still set.
-    result = passes.forward(x, w, bias, options, riders, keeps and bool(ctx.next_functions))
+    result = passes.forward(x, w, bias, options, riders, keeps and bool(ctx.next_functions), rows)
+    if trains and isinstance(rows, Quantized):
+        x, ctx.scale = rows.values.view(x.shape), rows.scale
     if recipe is not None and trains and not keeps:
         ctx.make_input = recipe.make
         ctx.save_for_backward(weight, *recipe.ingredients)
@@ -81,6 +87,8 @@ class SavedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *riders: Tensor) -> Gradients:
         weight, *saved = ctx.saved_tensors
         x = saved[0] if ctx.make_input is None else ctx.make_input(*saved).to(grad.dtype)
+        if ctx.scale is not None:
+            x = Quantized(x, ctx.scale) if ctx.make_input is None else fp8.scaled(x, fp8.VALUES, ctx.scale)
         needs_input, _, needs_bias, *others = ctx.needs_input_grad
         grad_input, grad_weight, moved = passes.backward(
             grad, x, weight if needs_input else None, ctx.options, riders, ctx.fused_into

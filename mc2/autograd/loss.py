@@ -217,7 +217,7 @@ def _weight_gradient(
         index, owned = _find(softmax.label - words.start, len(part))
         logits.scatter_(1, index, torch.where(owned, at_label, logits.gather(1, index)))
         part.main_grad = sums[words]  # type: ignore[attr-defined]
-        weight_gradient(x, block.rounded(logits), part)
+        weight_gradient(x, block.rounded(logits), part, x.dtype)
     return sums if main_grad is None else added_to_main_grad(fused_into)
 
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
+from mc2.autograd.precision import Precision
 from mc2.autograd.weight_grad import weight_gradient
 from mc2.backends.matmul import Product
 from mc2.core.call import ALL_REDUCE, GATHER, SCATTER, ParallelContext
-from mc2.core.eight_bit import Operand
+from mc2.core.eight_bit import Operand, scaled_like, values_of
 from mc2.ops.operations import as_matrix, move, moving, product
 
 
@@ -27,14 +28,6 @@ ROW_WHOLE_SEQUENCE = Layout(ALL_REDUCE, None)
 LOCAL = Layout(None, None)
 
 
-class Precision(Protocol):
-    """Converts the two matrices of a product, once, before the transfer ``op``."""
-
-    def for_output(self, x: Tensor, transposed_weight: Tensor, op: str | None, /) -> tuple[Operand, Operand]: ...
-
-    def for_input_gradient(self, grad: Tensor, weight: Tensor, op: str | None, /) -> tuple[Operand, Operand]: ...
-
-
 class LinearOptions(NamedTuple):
     layout: Layout
     parallel: ParallelContext
@@ -43,11 +36,21 @@ class LinearOptions(NamedTuple):
 
 
 def forward(
-    x: Tensor, w: Tensor, bias: Tensor | None, options: LinearOptions, riders: Sequence[Tensor], keep_gathered: bool
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    options: LinearOptions,
+    riders: Sequence[Tensor],
+    keep_gathered: bool,
+    rows: Operand | None = None,
 ) -> Product:
-    """``x`` and ``w``, the transposed weight, have been checked."""
+    """``x`` and ``w``, the transposed weight, have been checked. ``rows`` is ``x`` in the options' precision."""
     layout, parallel, _, precision = options
-    cast = None if precision is None else precision.for_output
+    cast = (
+        None
+        if precision is None or rows is None
+        else (rows, precision.weight(w.t(), x.dtype, layout.forward, False).t())
+    )
     result = product(layout.forward, x, w, parallel, cast=cast, riders=riders, keep_gathered=keep_gathered)
     if bias is not None:
         result.out.add_(bias)
@@ -56,7 +59,7 @@ def forward(
 
 def backward(
     grad: Tensor,
-    x: Tensor | None,
+    x: Operand | None,
     weight: Tensor | None,
     options: LinearOptions,
     riders: Sequence[Tensor] = (),
@@ -70,35 +73,38 @@ def backward(
     layout, parallel, _, precision = options
     grad, op = grad.contiguous(), layout.backward
     grad_input = grad_weight = gathered = None
+    rows = as_matrix(grad) if precision is None else precision.rows(as_matrix(grad), op, parallel.group, True)
+    saved = None if x is None else values_of(x)
     regathers = x is not None and layout.forward == GATHER and parallel.settings.all_gather_recomputation
     with (
-        moving(GATHER, x, parallel, backward=True, overlapped=weight is not None)  # type: ignore[arg-type]
+        moving(GATHER, saved, parallel, backward=True, overlapped=weight is not None)  # type: ignore[arg-type]
         if regathers
-        else nullcontext(lambda: x)
+        else nullcontext(lambda: saved)
     ) as whole_input:
 
-        def for_weight(whole_grad: Tensor = grad) -> None:
+        def for_weight(whole_grad: Operand = rows) -> None:
             nonlocal grad_weight
-            if (whole := whole_input()) is not None:
-                grad_weight = weight_gradient(as_matrix(whole), as_matrix(whole_grad), fused_into)
+            if x is not None and (whole := whole_input()) is not None:
+                grad_weight = weight_gradient(scaled_like(x, as_matrix(whole)), whole_grad, fused_into, grad.dtype)
 
         # A sum travels behind the weight's matmul. A gathered gradient is kept for it.
         work: Callable[[], None] | None = for_weight if x is not None and op in (SCATTER, ALL_REDUCE) else None
         if weight is None:
             riders = [move(op, rider, parallel, backward=True) for rider in riders]
-            gathered = move(op, grad, parallel, backward=True) if x is not None and op == GATHER else None
+            if x is not None and op == GATHER:
+                gathered = as_matrix(move(op, values_of(rows).view(grad.shape), parallel, backward=True))
         else:
             grad_input, gathered, riders = product(
                 op,
                 grad,
                 weight.to(grad.dtype) if precision is None else weight,
                 parallel,
-                cast=None if precision is None else precision.for_input_gradient,
+                cast=None if precision is None else (rows, precision.weight(weight, grad.dtype, op, True)),
                 riders=riders,
                 keep_gathered=x is not None and op == GATHER,
                 work=work,
                 backward=True,
             )
         if weight is None or work is None:
-            for_weight(grad if gathered is None else gathered)
+            for_weight(rows if gathered is None else scaled_like(rows, gathered))
     return grad_input, grad_weight, riders

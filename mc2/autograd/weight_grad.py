@@ -5,16 +5,27 @@ import sys
 import torch
 from torch import Tensor
 
+from mc2.backends import scaled
+from mc2.core.eight_bit import Operand, Quantized
 from mc2.core.ranges import phase
 
 EXTENSION = "fused_weight_gradient_mlp_cuda"
 """Apex's module of accumulating matmuls. Megatron imports it if it can; MindSpeed supplies one for NPUs."""
 
 
-def weight_gradient(x: Tensor, grad_output: Tensor, fused_into: Tensor | None) -> Tensor | None:
+def weight_gradient(x: Operand, grad_output: Operand, fused_into: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """``grad_output.T @ x`` for autograd, unless it can go straight into ``fused_into.main_grad``."""
     with phase("weight_grad"):
         main_grad = getattr(fused_into, "main_grad", None)
+        if isinstance(x, Quantized) and isinstance(grad_output, Quantized) and scaled.takes(grad_output.t(), x, dtype):
+            product = scaled.multiply(
+                grad_output.t(), x, x.scale.new_empty(grad_output.shape[1], x.shape[1], dtype=dtype)
+            )
+            if fused_into is None or main_grad is None:
+                return product
+            main_grad.add_(product)
+            return added_to_main_grad(fused_into)
+        x, grad_output = x.to(dtype), grad_output.to(dtype)
         if fused_into is None or main_grad is None:
             return grad_output.t().mm(x)
         if x.numel() and grad_output.numel():

@@ -17,6 +17,9 @@ def run(call: SharedCall, x: Operand, w: Operand) -> tuple[Tensor, Tensor | None
     op, world, is_uneven = call.op, len(call.shards), call.is_uneven
     padded = padding.pad if op == GATHER else padding.spread
     options: dict[str, Any] = {}
+    if isinstance(x, Quantized) and isinstance(w, Quantized) and call.per_tensor:
+        options = {"x1_scale": x.scale.view(1), "x2_scale": w.scale.view(1), "y_dtype": call.dtype}
+        x, w = x.values, w.values
     if isinstance(x, Quantized):
         options["x1_scale"], x = padded(x.scale, call), x.values
     if isinstance(w, Quantized):
@@ -28,16 +31,17 @@ def run(call: SharedCall, x: Operand, w: Operand) -> tuple[Tensor, Tensor | None
         return vendor().npu_mm_all_reduce_base(x, w, communicator), None
     if is_aiv := uses_aiv(call.group):
         options["comm_mode"] = "aiv"
+    shared = (x, w, communicator, world)
     if op != GATHER:
-        out = vendor().npu_mm_reduce_scatter_base(x, w, communicator, world, **options)
-        return padding.trim(out, call) if is_uneven else out, None
+        if call.per_tensor:
+            out, _ = vendor().npu_quant_mm_reduce_scatter(*shared, **options)
+        else:
+            out = vendor().npu_mm_reduce_scatter_base(*shared, **options)
+        return padding.trim(out, call), None
+    gather = vendor().npu_all_gather_quant_mm if call.per_tensor else vendor().npu_all_gather_base_mm
     # That mode must give its second output.
-    out, gathered = vendor().npu_all_gather_base_mm(
-        x, w, communicator, world, gather_output=call.keep_gathered or is_aiv, **options
-    )
-    return padding.squeeze(out, call) if is_uneven else out, padding.squeeze(
-        gathered, call
-    ) if call.keep_gathered else None
+    out, gathered, *_ = gather(*shared, gather_output=call.keep_gathered or is_aiv, **options)
+    return padding.squeeze(out, call), padding.squeeze(gathered, call) if call.keep_gathered else None
 
 
 def _untransposed(x: Tensor) -> Tensor:

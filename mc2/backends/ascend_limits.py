@@ -19,6 +19,7 @@ LEAST_K, _MOST_K = 256, 65534
 _MOST_PADDED = 1.25
 _AIV_BUFFER_MIB = 200  # also HCCL's default
 _DTYPES = (torch.float16, torch.bfloat16)
+_FP8_BYTES = 16 * 256e6  # the lower of two revisions' limits
 _UNLIMITED = float("inf")
 
 
@@ -32,10 +33,10 @@ class Family(NamedTuple):
 
 
 # The vendor gives both volumes as approximate, so each is read in decimal units, the lower reading.
-_A2 = Family("Atlas A2", (2, 4, 8), one_communicator=True, one_host=True)
+A2 = Family("Atlas A2", (2, 4, 8), one_communicator=True, one_host=True)
 A3 = Family("Atlas A3", (2, 4, 8, 16, 32), scatter_bytes=16 * 256e6)
-_950 = Family("Ascend 950", (2, 4, 8, 16, 32), gather_bytes=63 * 256e6, scatter_bytes=16 * 256e6)
-_FAMILY_OF_SOC = {**dict.fromkeys(range(220, 226), _A2), **dict.fromkeys(range(250, 257), A3), 260: _950}
+ASCEND_950 = Family("Ascend 950", (2, 4, 8, 16, 32), gather_bytes=63 * 256e6, scatter_bytes=16 * 256e6)
+_FAMILY_OF_SOC = {**dict.fromkeys(range(220, 226), A2), **dict.fromkeys(range(250, 257), A3), 260: ASCEND_950}
 
 
 class Terms(NamedTuple):
@@ -61,7 +62,7 @@ def refusal(call: SharedCall) -> str | None:
     if 0 in (longest, call.k, call.n):
         return "the operators take no empty input"
     if call.op == ALL_REDUCE:
-        if not (family is _A2 and call.is_prefill):
+        if not (family is A2 and call.is_prefill):
             return "the all-reduce operator is documented only for the prefill of inference on Atlas A2"
     elif not LEAST_K <= call.k <= _MOST_K:
         return f"the operators take 256 <= k < 65535, not k = {call.k}"
@@ -70,10 +71,15 @@ def refusal(call: SharedCall) -> str | None:
     limit = family.gather_bytes if call.op == GATHER else family.scatter_bytes
     if longest * world * call.row_bytes > limit:
         return f"the operator moves at most {limit / 1e9:.1f} GB on {family.name}"
-    if call.quantized:
+    if call.per_tensor:
+        if not hasattr(vendor(), "npu_all_gather_quant_mm"):
+            return "this torch_npu has no FP8 operators; they came with release 26.0.0"
+        if longest * world * call.row_bytes > _FP8_BYTES:
+            return f"the FP8 operators move at most {_FP8_BYTES / 1e9:.1f} GB"
+    elif call.quantized:
         if call.quantized != torch.int8:
             return "the FP8 operators document no scale for each token and channel"
-        if family is _950 or world > 8:
+        if family is ASCEND_950 or world > 8:
             return "the operators take int8 only on Atlas A2 and A3, with up to 8 ranks"
     if call.has_overlapped_work:
         # This also keeps an operator from sharing its communicator with the gather that is in flight.
@@ -88,7 +94,7 @@ def vote(call: SharedCall) -> str | None:
         return group_refusal
     if call.op == ALL_REDUCE and int8_refusal is None:
         return "the group runs the int8 operators, whose mode the all-reduce operator lacks"
-    return int8_refusal if call.quantized else None
+    return int8_refusal if call.quantized == torch.int8 else None
 
 
 def uses_aiv(group: ProcessGroup) -> bool:
@@ -101,7 +107,9 @@ def _agree(call: SharedCall) -> Terms:
     family = _FAMILY_OF_SOC[vendor().npu.get_soc_version()]
     live = dist.distributed_c10d._world.pg_map
     taken = family.one_communicator and any(not terms.refusal and group in live for group, terms in _terms.items())
-    obstacle = _aiv_obstacle(call.group) if call.quantized else "the group began in the operators' 16-bit mode"
+    obstacle = (
+        _aiv_obstacle(call.group) if call.quantized == torch.int8 else "the group began in the operators' 16-bit mode"
+    )
     votes = collectives.share((socket.gethostname(), taken, obstacle), call.group, call.device)
     hosts, anyone_taken, obstacles = zip(*votes, strict=True)
     reason = None

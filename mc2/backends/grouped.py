@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mc2.backends import scaled
 from mc2.backends.ascend_limits import vendor
 from mc2.backends.matmul import multiply
-from mc2.core.eight_bit import Operand
+from mc2.core.eight_bit import Operand, Quantized, scaled_like, values_of
 
 _MOST_GROUPS, _MOST_FEATURES = 128, 65535
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -22,38 +23,64 @@ class Groups(NamedTuple):
     ends: Tensor | None = None  # their running total, on the device, if the vendor's kernel is wanted
 
 
-def product(x: Tensor, matrices: Sequence[Operand], groups: Groups) -> Tensor:
+def product(x: Operand, matrices: Sequence[Any], groups: Groups, dtype: torch.dtype) -> Tensor:
     """Each expert's rows times its ``[in, out]`` matrix."""
     width = matrices[0].shape[1]
-    if _takes_kernel(x, width, groups):
-        weights = [matrix.to(x.dtype) for matrix in matrices]
-        return vendor().npu_grouped_matmul([x], weights, group_list=groups.ends, split_item=3, group_type=0)[0]
-    out = x.new_empty(len(x), width)
-    for rows, matrix, place in zip(x.split(groups.counts), matrices, out.split(groups.counts), strict=True):
-        multiply(rows, matrix, place)
-    return out
+    if not _takes_kernel(x, width, groups, dtype):
+        out = values_of(x).new_empty(x.shape[0], width, dtype=dtype)
+        for rows, matrix, place in zip(_split(x, groups), matrices, out.split(groups.counts), strict=True):
+            multiply(rows, matrix, place)
+        return out
+    if isinstance(x, Quantized) and scaled.takes(x, matrices[0], dtype):
+        stacked = Quantized(*(torch.stack(each) for each in zip(*matrices, strict=True)))
+        return _scaled_kernel(x, stacked, groups, dtype, group_type=0)
+    weights = [matrix.to(dtype) for matrix in matrices]
+    return vendor().npu_grouped_matmul([x.to(dtype)], weights, group_list=groups.ends, split_item=3, group_type=0)[0]
 
 
-def weight_gradients(x: Tensor, grad: Tensor, groups: Groups) -> Tensor:
+def weight_gradients(x: Operand, grad: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
     """``[experts, in, out]``, with zeros for an idle expert."""
-    if _takes_kernel(x, grad.shape[1], groups):
-        return vendor().npu_grouped_matmul([x.t()], [grad], group_list=groups.ends, split_item=3, group_type=2)[0]
-    out = x.new_empty(len(groups.counts), x.shape[1], grad.shape[1])
-    for rows, grad_rows, place in zip(x.split(groups.counts), grad.split(groups.counts), out, strict=True):
-        multiply(rows.t(), grad_rows, place)
-    return out
+    if not _takes_kernel(x, grad.shape[1], groups, dtype):
+        out = values_of(x).new_empty(len(groups.counts), x.shape[1], grad.shape[1], dtype=dtype)
+        for rows, grad_rows, place in zip(_split(x, groups), _split(grad, groups), out, strict=True):
+            multiply(rows.t(), grad_rows, place)
+        return out
+    if isinstance(x, Quantized) and isinstance(grad, Quantized) and scaled.takes(x.t(), grad, dtype):
+        return _scaled_kernel(x.t(), grad, groups, dtype, group_type=2)
+    operands = [x.to(dtype).t()], [grad.to(dtype)]
+    return vendor().npu_grouped_matmul(*operands, group_list=groups.ends, split_item=3, group_type=2)[0]
 
 
-def accumulate(x: Tensor, grad: Tensor, groups: Groups, main_grad: Tensor) -> None:
+def accumulate(x: Operand, grad: Operand, groups: Groups, dtype: torch.dtype, main_grad: Tensor) -> None:
     """Add ``weight_gradients`` to ``main_grad``."""
     extension = sys.modules.get(_MINDSPEEDS_ACCUMULATION)
-    if extension and x.itemsize == 2 and main_grad.itemsize == 4 and _takes_kernel(x, grad.shape[1], groups):
+    is_widened = values_of(x).itemsize == 2 and main_grad.itemsize == 4
+    if extension and is_widened and _takes_kernel(x, grad.shape[1], groups, dtype):
         extension.npu_groupmatmul_add_fp32(x, grad, groups.ends, main_grad.flatten(0, 1))
-    elif len(x):
-        main_grad.add_(weight_gradients(x, grad, groups))
+    elif x.shape[0]:
+        main_grad.add_(weight_gradients(x, grad, groups, dtype))
 
 
-def _takes_kernel(x: Tensor, width: int, groups: Groups) -> bool:
+def _split(x: Operand, groups: Groups) -> list[Operand]:
+    return [scaled_like(x, rows) for rows in values_of(x).split(groups.counts)]
+
+
+def _scaled_kernel(x: Quantized, w: Quantized, groups: Groups, dtype: torch.dtype, group_type: int) -> Tensor:
+    """In FP8 it takes one scale of each operand for each expert."""
+    x_scale, w_scale = (operand.scale.expand(len(groups.counts)).contiguous() for operand in (x, w))
+    return vendor().npu_grouped_matmul(
+        [x.values],
+        [w.values],
+        scale=[w_scale],
+        per_token_scale=[x_scale],
+        group_list=groups.ends,
+        split_item=3,
+        group_type=group_type,
+        output_dtype=dtype,
+    )[0]
+
+
+def _takes_kernel(x: Operand, width: int, groups: Groups, dtype: torch.dtype) -> bool:
     """Each rank may choose for itself, since nothing is transferred."""
     fits = len(groups.counts) <= _MOST_GROUPS and max(x.shape[1], width) <= _MOST_FEATURES
-    return groups.ends is not None and len(x) > 0 and x.dtype in _DTYPES and fits
+    return groups.ends is not None and x.shape[0] > 0 and dtype in _DTYPES and fits

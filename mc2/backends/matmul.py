@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mc2.backends import TRANSFERS, ascend, reference
+from mc2.backends import TRANSFERS, ascend, reference, scaled
 from mc2.backends.pieces import Piece
-from mc2.core.call import GATHER, BackendPlan, OverlappedWork, SharedCall
-from mc2.core.eight_bit import Operand, Quantized
+from mc2.core.call import GATHER, REFERENCE, BackendPlan, OverlappedWork, SharedCall
+from mc2.core.eight_bit import Operand, Quantized, scaled_like, values_of
 from mc2.core.ranges import phase
 
 
@@ -22,6 +22,8 @@ class Product(NamedTuple):
 def multiply(x: Operand, w: Operand, out: Tensor) -> Tensor:
     """``x @ w`` in the dtype of ``out``, which an autocast region around the call cannot change."""
     with phase("matmul"):
+        if isinstance(x, Quantized) and isinstance(w, Quantized) and scaled.takes(x, w, out.dtype):
+            return scaled.multiply(x, w, out)
         return torch.mm(x.to(out.dtype), w.to(out.dtype), out=out)
 
 
@@ -33,19 +35,29 @@ def run(
         # The riders have arrived before the operator starts, so it never shares its communicator.
         riders = riders and [reference.move(call, rider) for rider in riders]
         return Product(*ascend.run(call, x, w), riders)
-    transfers, matrix = TRANSFERS[plan.backend], w.to(call.dtype)
+    transfers = TRANSFERS[plan.backend]
+    by_kernel = isinstance(w, Quantized) and plan != REFERENCE and scaled.takes(x, w, call.dtype)
+    matrix = scaled.laid_out(w) if by_kernel else w.to(call.dtype)  # type: ignore[arg-type]
     if call.op != GATHER:
-        whole = x.to(call.dtype)
-        summed = transfers.reduce(call, plan, lambda piece, out: multiply(piece.read(whole), matrix, out), riders, work)
+        whole = x if by_kernel else x.to(call.dtype)
+        summed = transfers.reduce(
+            call, plan, lambda piece, out: multiply(_read(piece, whole), matrix, out), riders, work
+        )
         assert summed.rows is not None
         return Product(summed.rows, None, summed.riders)
 
     out = call.new_rows(call.rows)
-    values, *scales = x if isinstance(x, Quantized) else (x,)
+    scales = [x.scale] if isinstance(x, Quantized) and not x.is_per_tensor else []
 
     def consume(piece: Piece, rows: Tensor, rider_rows: Sequence[Tensor]) -> None:
-        operand = Quantized(rows, rider_rows[0]) if scales else rows
+        operand = Quantized(rows, rider_rows[0]) if scales else scaled_like(x, rows)
         piece.write(out, lambda place: multiply(operand, matrix, place))
 
-    moved = transfers.gather(call, plan, values, consume, [*scales, *riders])
+    moved = transfers.gather(call, plan, values_of(x), consume, [*scales, *riders])
     return Product(out, moved.rows, moved.riders[len(scales) :])
+
+
+def _read(piece: Piece, x: Operand) -> Operand:
+    if isinstance(x, Quantized):
+        return Quantized(piece.read(x.values), x.scale if x.is_per_tensor else piece.read(x.scale))
+    return piece.read(x)

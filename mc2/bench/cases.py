@@ -124,6 +124,15 @@ class Cases:
             Contender(MC2, partial(mc2.quantize(narrow, kind), x), fused),
         ]
 
+    def in_fp8(self, shape: Shape) -> list[Contender]:
+        """Forward and backward of a trainable pair. Stock is in full precision."""
+        run = self._forward_and_backward(self._layer(PAIR, shape), PAIR, shape)
+        return [
+            _stock(run),
+            Contender(f"{MC2}, full precision", run, fused),
+            Contender(MC2, run, partial(fused, precision="fp8")),
+        ]
+
     def layer(self, kind: str, shape: Shape, frozen: bool) -> list[Contender]:
         """Forward and backward of Megatron's own layer."""
         layer = self._layer(kind, shape).requires_grad_(not frozen)

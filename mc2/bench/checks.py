@@ -41,14 +41,18 @@ class Check(NamedTuple):
     trials: Callable[[Setup], Iterator[Trial]]
     operations: tuple[str, ...] = (GATHER, SCATTER)  # each must take the path under test
     dtype_suffix: str = ""  # of those operations' entries in the report
+    precision: str = "full"
     needs_operators: bool = True  # on an NPU, or else it is said to have fallen back
 
 
 def _linears(
-    setup: Setup, change: Callable[[Any], object] = lambda layer: None, micro_batches: int = 1
+    setup: Setup,
+    change: Callable[[Any], object] = lambda layer: None,
+    micro_batches: int = 1,
+    exact: Callable[[Setup], Callable[..., Tensor]] | None = None,
 ) -> Iterator[Trial]:
     """Forward and backward of a column and a row layer. ``change`` makes the fused layer differ from the stock one."""
-    random = _exact_in_int8(setup)
+    random = (exact or _exact_in_int8)(setup)
     for kind in ("column", "row"):
         stock, fused, x_shape, out_shape = _twin_layers(setup, kind, random)
         change(fused)
@@ -121,6 +125,18 @@ def _exact_in_int8(setup: Setup) -> Callable[..., Tensor]:
     return random
 
 
+def _exact_in_fp8(setup: Setup) -> Callable[..., Tensor]:
+    """The same for both FP8 formats. The ranks' largest values differ, so that a scale from the wrong one shows."""
+    rank = torch.distributed.get_rank()
+    generator = torch.Generator("cpu").manual_seed(rank)
+
+    def random(*shape: int, shared_scales: bool = False) -> Tensor:
+        values = torch.randint(-7, 8, shape, generator=generator, device="cpu")
+        return (values / 2.0 ** (4 + rank % 3)).to(setup.device, setup.dtype)
+
+    return random
+
+
 def _train(setup: Setup, change: Callable[[Any], object] = lambda model: None) -> Iterator[Trial]:
     """Both passes of a step start from the same weights, so that rounding cannot add up and hide a fault."""
     group = gpt.tensor_parallel_group()
@@ -169,6 +185,7 @@ def _add_adapters(model: Any) -> None:
 INT8 = Check(
     "int8", partial(_linears, change=lambda layer: mc2.quantize(layer.requires_grad_(False))), dtype_suffix="int8"
 )
+FP8 = Check("fp8", partial(_linears, exact=_exact_in_fp8), dtype_suffix="e4m3", precision="fp8")
 CHECKS = (
     Check("linears", _linears),
     Check("main_grad", partial(_linears, change=_fuse_main_grad, micro_batches=2)),
@@ -177,5 +194,6 @@ CHECKS = (
     Check("LoRA", partial(_train, change=_add_adapters)),
     Check("all-reduce", _prefill, (ALL_REDUCE,)),
     Check("MoE", _experts, (DISPATCH, COMBINE), needs_operators=False),
+    FP8,
     INT8,
 )

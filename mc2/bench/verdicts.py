@@ -40,7 +40,7 @@ def judge(check: Check, setup: Setup, in_pieces: bool) -> Verdict:
         with mc2.turbo_config.override(backend="reference"):  # an adapter reaches mc2 even when it is disabled
             expected = trial.stock()
         mc2.report(reset=True)
-        with fused(**settings):
+        with fused(precision=check.precision, **settings):
             found = trial.fused()
         entries += mc2.report()
         when = ""

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import mc2
+from mc2.backends import scaled
 from mc2.backends.ascend_limits import LEAST_K
 from mc2.bench import gpt, link, loss_case, moe, results
 from mc2.bench.cases import GEMM, LORA_RANK, MC2, PAIR, TRANSFER, Cases, fused
@@ -28,7 +29,7 @@ from mc2.core.files import check_writable, replacing, user_path
 from mc2.core.log import logger
 
 FORMAT_VERSION = 1
-_GROUPS = ("ops", "layers", "step", "lora", "all-reduce", "uneven", "quantized", "loss", "moe")
+_GROUPS = ("ops", "layers", "step", "lora", "all-reduce", "uneven", "quantized", "loss", "moe", "fp8")
 
 Planned = tuple[str, str, Callable[[], list[Contender]]]
 """A case's name, its shape, and how to build it. Cases are built one at a time, to spare memory."""
@@ -98,6 +99,8 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
     dtype = args.dtype or ("float32" if device.type == "cpu" else "bfloat16")
     linears = _linears(args, world, device)
     mc2.turbo_config.update(**settings_from(args))
+    if "fp8" in args.cases and (obstacle := scaled.fp8_obstacle(device)):
+        raise ValueError(f"mc2: {obstacle}. Drop fp8 from --cases.")
     logger.disabled = True  # every enable() would log its report
     cases = Cases(gpt.start_megatron(world, args.timeout), device, getattr(torch, dtype))
     document = _describe(device, dtype)
@@ -176,6 +179,8 @@ def _plan(args: argparse.Namespace, cases: Cases, linears: list[tuple[str, Shape
         sizes = f"hidden {args.gpt.hidden}, 2 layers, {args.gpt.length}x{args.gpt.batch} tokens"
         for state, frozen in states.items():
             yield f"GPT step, {state}", sizes, partial(cases.step, args.gpt, frozen)
+    if "fp8" in args.cases:
+        yield f"{PAIR} layer, trained in FP8", str(linears[0][1]), partial(cases.in_fp8, linears[0][1])
     if "quantized" in args.cases:
         yield from _plan_quantized(args, cases, [shape for kind, shape in linears if kind == "column"])
 

@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import mc2
+from mc2.backends import scaled
 from mc2.backends.ascend_limits import LEAST_K
 from mc2.bench import gpt
-from mc2.bench.checks import BATCH, CHECKS, HEAD_SIZE, INT8, Check, Setup
+from mc2.bench.checks import BATCH, CHECKS, FP8, HEAD_SIZE, INT8, Check, Setup
 from mc2.bench.verdicts import FAILED, FELL_BACK, TOLERANCE, judge
 from mc2.cli import ranks
 from mc2.core import devices
@@ -67,6 +68,8 @@ def _verify(args: argparse.Namespace, device: torch.device) -> int:
     _say(f"\n{'check':23}{'result':11}{'difference':12}{'loss':14}path")
     results = []
     for check in CHECKS:
+        if check is FP8 and scaled.fp8_obstacle(device):
+            continue
         if check is INT8:
             gpt.restart_megatron(args.timeout)
         results += [_run(check, setup, in_pieces) for in_pieces in (False, True)]

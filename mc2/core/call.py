@@ -42,7 +42,8 @@ class SharedCall(NamedTuple):
     device: torch.device
     group: ProcessGroup
     step: str = MATMUL  # what is done to each piece
-    quantized: torch.dtype | None = None  # the weight's eight-bit dtype
+    quantized: torch.dtype | None = None  # the eight-bit dtype of the rows, or else of the weight
+    per_tensor: bool = False  # whether each of the two has a single scale, as in FP8 training
     rider_widths: tuple[int, ...] = ()
     keep_gathered: bool = False
     has_overlapped_work: bool = False
@@ -65,10 +66,18 @@ class SharedCall(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """The size of one row as it travels. An eight-bit row has an fp32 scale."""
+        """The size of one row as it travels. An eight-bit row may have an fp32 scale."""
         if self.op not in (GATHER, DISPATCH):
             return self.n * self.dtype.itemsize
-        return self.k + 4 if self.quantized else self.k * self.dtype.itemsize
+        return self.k + 4 * (not self.per_tensor) if self.quantized else self.k * self.dtype.itemsize
+
+    @property
+    def precision(self) -> str:
+        """Such as "bfloat16 as int8". FP8 training names its format, as in "bfloat16 as e5m2"."""
+        if self.quantized is None:
+            return dtype_name(self.dtype)
+        kind = "int8" if self.quantized == torch.int8 else "fp8"
+        return f"{dtype_name(self.dtype)} as {dtype_name(self.quantized)[7:11] if self.per_tensor else kind}"
 
     def new_rows(self, count: int) -> torch.Tensor:
         """Memory for some rows of the product."""
@@ -76,7 +85,7 @@ class SharedCall(NamedTuple):
 
     def describe(self) -> str:
         shape = f"{self.rows}x{self.k}" + (f"x{self.n}" if self.step else "")
-        return f"{self.name} {shape} {dtype_name(self.dtype, self.quantized)} on {len(self.shards)} ranks"
+        return f"{self.name} {shape} {self.precision} on {len(self.shards)} ranks"
 
 
 class BackendPlan(NamedTuple):
@@ -94,6 +103,5 @@ ASCEND = BackendPlan("ascend")
 REFERENCE = BackendPlan("reference")
 
 
-def dtype_name(dtype: torch.dtype, quantized: torch.dtype | None = None) -> str:
-    name = str(dtype).removeprefix("torch.")
-    return f"{name} as {'int8' if quantized == torch.int8 else 'fp8'}" if quantized else name
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -70,6 +70,11 @@ class Settings:
     all_gather_recomputation: bool = _setting(
         True, SWITCH, "Keep a column layer's input shard and gather it again in backward. Off keeps the gathered input."
     )
+    precision: str = _setting(
+        "full",
+        _one_of("full", "fp8"),
+        "What the linears and the experts multiply and gather. Weights stay as they are.",
+    )
     fused_loss: bool = _setting(
         False, SWITCH, "Compute a GPT's output layer and loss together, without ever holding all the logits."
     )

@@ -1,4 +1,4 @@
-"""Eight-bit matrices with one scale for each row."""
+"""Eight-bit matrices with one scale for each row, or with one for the whole."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,10 @@ class Quantized(NamedTuple):
     def shape(self) -> torch.Size:
         return self.values.shape
 
+    @property
+    def is_per_tensor(self) -> bool:
+        return self.scale.dim() == 0
+
     def t(self) -> "Quantized":
         return Quantized(self.values.t(), self.scale.t())
 
@@ -26,6 +30,15 @@ class Quantized(NamedTuple):
 
 
 Operand = Tensor | Quantized
+
+
+def values_of(operand: Operand) -> Tensor:
+    return operand.values if isinstance(operand, Quantized) else operand
+
+
+def scaled_like(operand: Operand, values: Tensor) -> Operand:
+    """Other rows of a wide operand, or of one with a single scale."""
+    return Quantized(values, operand.scale) if isinstance(operand, Quantized) else values
 
 
 def largest_in_rows(matrix: Tensor) -> Tensor:

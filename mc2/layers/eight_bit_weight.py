@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mc2.backends import scaled
 from mc2.core.call import GATHER, SCATTER
-from mc2.core.eight_bit import Operand, Quantized, quantize_rows
+from mc2.core.eight_bit import Operand, Quantized
 from mc2.layers.model_layers import Linear
 from mc2.layers.parts import Part, PartTensor
 
@@ -34,15 +35,15 @@ class EightBitWeight(Part):
     def stored(self) -> Quantized:
         return Quantized(self._layer.weight, self._layer.weight_scale[:, None])
 
-    def for_output(self, x: Tensor, transposed_weight: Tensor, op: str | None) -> tuple[Operand, Operand]:
-        w = Quantized(transposed_weight, self._layer.weight_scale[None])
+    def rows(self, x: Tensor, op: str | None, group: Any, backward: bool) -> Operand:
         # A gather moves eight bits. A scatter's input is rounded only to match the vendor's int8 operator.
-        if op == GATHER or (op == SCATTER and w.values.dtype == torch.int8):
-            return quantize_rows(x, w.values.dtype), w
-        return x, w if op == SCATTER else w.to(x.dtype)
+        dtype = self._layer.weight.dtype
+        is_rounded = not backward and (op == GATHER or (op == SCATTER and dtype == torch.int8))
+        return scaled.quantize_rows(x, dtype) if is_rounded else x
 
-    def for_input_gradient(self, grad: Tensor, weight: Tensor, op: str | None) -> tuple[Operand, Operand]:
-        return grad, Quantized(weight, self._layer.weight_scale[:, None]).to(grad.dtype)
+    def weight(self, weight: Tensor, dtype: torch.dtype, op: str | None, backward: bool) -> Operand:
+        w = Quantized(weight, self._layer.weight_scale[:, None])
+        return w if op in (GATHER, SCATTER) and not backward else w.to(dtype)
 
     def saving(self, state: dict[str, Any], prefix: str) -> None:
         # Under strict=False, a plain layer would take the raw values for its weight. A wrong shape always raises.

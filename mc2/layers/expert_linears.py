@@ -41,7 +41,7 @@ def entered(cls: type) -> type:
 @functools.cache
 def _alone() -> ProcessGroup:
     """A group for an expert that no rank shares. It has no backend, since making one would need every rank."""
-    return ProcessGroup(0, 1)  # type: ignore[call-arg,arg-type]
+    return ProcessGroup(0, 1)  # type: ignore[call-arg]
 
 
 def local_experts(module: Any, first: int) -> ModuleList:
@@ -55,7 +55,7 @@ def local_experts(module: Any, first: int) -> ModuleList:
 def enter(module: Any) -> None:
     """Have mc2 run the grouped experts whenever they need it, whoever calls them."""
     if not isinstance(module, _Entered):
-        module.__class__ = _entered(type(module))
+        module.__class__ = _entered(type(module))  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from mc2.autograd.grouped import FusedProduct, grouped_linear, unbind
+from mc2.autograd.precision import FP8
 from mc2.backends.grouped import Groups
 from mc2.core.config import current_settings
 from mc2.core.eight_bit import Operand
 from mc2.core.modules import call_as, copy_with
+from mc2.layers import fp8_rules
 from mc2.layers.run import parts_of
 
 # Other subclasses of GroupedMLP make transfers of their own, or hold further weights.
@@ -51,7 +53,7 @@ def is_grouped(module: Any) -> bool:
 
 def needs_mc2(module: Any) -> bool:
     """Whether the package's own code would compute something else."""
-    return "local_experts" in module._modules
+    return "local_experts" in module._modules or fp8_rules.is_on()
 
 
 def groups_of(counts: Tensor, device: torch.device) -> Groups:
@@ -115,7 +117,9 @@ class GroupedExperts:
         self, index: int, fused: FusedProduct | None, chosen: slice, groups: Groups, x: Tensor, *_: Any
     ) -> tuple[Tensor, None]:
         matrices, main_grad, update = self._operands(index, x.dtype)
-        out = grouped_linear(x, matrices[chosen], groups, None if main_grad is None else main_grad[chosen], fused)
+        precision = FP8 if fp8_rules.is_on() and all(isinstance(matrix, Tensor) for matrix in matrices) else None
+        main_grad = None if main_grad is None else main_grad[chosen]
+        out = grouped_linear(x, matrices[chosen], groups, main_grad, fused, precision)
         return out if update is None else out + update(x, chosen, groups), None
 
 

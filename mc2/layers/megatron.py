@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 
 from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE
 from mc2.core import patch_state
+from mc2.layers import fp8_rules
 from mc2.layers import megatron_rules as rules
 from mc2.layers.run import DISABLED, NO_PARTS, LayerCall, is_running, parts_of, run
 
@@ -78,13 +79,16 @@ def _matmul(layer: Any, stock: Callable[..., Tensor], args: tuple[Any, ...], kwa
     else:
         layout = COLUMN if options["sequence_parallel"] else COLUMN_WHOLE_SEQUENCE
         refusal, exposed = rules.column_refusal(layer, stock, options), layout.forward
-    if is_quantized := parts_of(layer).precision is not None:
+    if needs_mc2 := parts_of(layer).precision is not None:
         if weight is not layer.weight or options.get("output_dtype") not in (None, x.dtype):
             raise ValueError("mc2: a quantized layer takes no other weight and no output_dtype. Leave it unquantized.")
     elif patch_state.undo is None:
         refusal = DISABLED
+    elif isinstance(refusal, fp8_rules.NothingToHide) and fp8_rules.covers(layer):
+        refusal = rules.matmul_refusal(layer, stock, options) or refusal
+        needs_mc2 = isinstance(refusal, fp8_rules.NothingToHide)
     call = LayerCall(layer, layout, group, options["gradient_accumulation_fusion"], refusal, exposed)
-    return run(call, x, weight, bias, None if is_quantized else lambda: stock(*args, **kwargs))
+    return run(call, x, weight, bias, None if needs_mc2 else lambda: stock(*args, **kwargs))
 
 
 def _row(layer: Any, forward: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.core import patch_state
+from mc2.layers.fp8_rules import NothingToHide
 from mc2.layers.run import NO_PARTS, parts_of
 
 LAYERS = "megatron.core.tensor_parallel.layers"
@@ -19,7 +20,9 @@ TRAINABLE, FROZEN = "linear_with_grad_accumulation_and_async_allreduce", "linear
 
 ONE_RANK = "the tensor-parallel size is 1; set --tensor-model-parallel-size to 2 or more"
 _NO_TRANSFER_HERE = "the layer's caller makes the transfer, or sequence parallelism is switched off on it"
-ALREADY_HIDDEN = "without --sequence-parallel, Megatron already hides this all-reduce behind the weight gradient"
+ALREADY_HIDDEN = NothingToHide(
+    "without --sequence-parallel, Megatron already hides this all-reduce behind the weight gradient"
+)
 REPLACED = "another package has replaced the layer's matmul or its forward"
 _SHARED_EXPERT = "MindSpeed's --moe-fb-overlap makes the shared expert's transfers itself"
 _UNALIGNED = "MindSpeed's --unaligned-linear splits the sequence unevenly"
@@ -65,6 +68,10 @@ def require_known_internals(layers: ModuleType) -> None:
 
 def why_local(layer: Any, group: ProcessGroup | None, is_refused_row: bool) -> str:
     """Why a matmul has no transfer for mc2 to take."""
+    return NothingToHide(_why_local(layer, group, is_refused_row))
+
+
+def _why_local(layer: Any, group: ProcessGroup | None, is_refused_row: bool) -> str:
     if layer is not None and layer.is_expert:
         return "an expert's transfers are made by its MoE layer"
     if group is None or group.size() == 1:
@@ -84,6 +91,11 @@ def column_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, 
     """``options`` holds the arguments of one of Megatron's two linear functions."""
     if options["allreduce_dgrad"] and options["weight"].requires_grad:
         return ALREADY_HIDDEN
+    return matmul_refusal(layer, stock, options)
+
+
+def matmul_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, Any]) -> str | None:
+    """What the function would do that mc2's linear would not."""
     if options.get("grad_output_buffer") is not None:
         return "the weight gradient is deferred (--defer-embedding-wgrad-compute)"
     for name in options.keys() - _KNOWN_OPTIONS:

@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 
 from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE
 from mc2.core import patch_state
-from mc2.layers import megatron, mindspeed_lora
+from mc2.layers import fp8_rules, megatron, mindspeed_lora
 from mc2.layers import megatron_rules as rules
 from mc2.layers.run import DISABLED, NO_PARTS, LayerCall, is_running, parts_of, run
 
@@ -131,27 +131,28 @@ def _linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if weight is None or "input_" not in given or is_running(layer):
         return forward(layer, *args, **kwargs)
     call, bias = describe(layer), None if layer.skip_bias_add else layer.bias
-    refusal = _own_feature(layer)
-    if call.layout is LOCAL or layer.is_expert:
-        refusal = refusal or rules.why_local(layer, call.group, False)
-    elif getattr(forward, "__globals__", {}).get("__name__") != _LINEARS or given.keys() - {"input_", "weight"}:
+    refusal = _own_feature(layer) or rules.shared_expert_refusal(layer) or rules.operand_refusal(weight, bias)
+    if getattr(forward, "__globals__", {}).get("__name__") != _LINEARS or given.keys() - {"input_", "weight"}:
         refusal = refusal or rules.REPLACED
+    elif call.layout is LOCAL or layer.is_expert:
+        refusal = refusal or rules.why_local(layer, call.group, False)
     elif call.layout is COLUMN and bias is not None:
         refusal = refusal or _DROPS_BIAS
     elif call.layout is COLUMN_WHOLE_SEQUENCE and weight.requires_grad:
         refusal = refusal or rules.ALREADY_HIDDEN
-    refusal = refusal or rules.shared_expert_refusal(layer) or rules.operand_refusal(weight, bias)
     return _run(call, refusal, given["input_"], weight, lambda: forward(layer, *args, **kwargs)[0])
 
 
 def _run(call: LayerCall, refusal: str | None, x: Tensor, weight: Tensor, stock: Callable[[], Tensor]) -> Any:
     layer = call.module
-    is_quantized = parts_of(layer).precision is not None
-    if patch_state.undo is None and not is_quantized:
+    needs_mc2 = parts_of(layer).precision is not None
+    if patch_state.undo is None and not needs_mc2:
         refusal = DISABLED
+    elif isinstance(refusal, fp8_rules.NothingToHide) and fp8_rules.covers(layer):
+        needs_mc2 = True
     bias, returned_bias = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
     call = call._replace(refusal=refusal, exposed=call.layout.forward)
-    return run(call, x, weight, bias, None if is_quantized else stock), returned_bias
+    return run(call, x, weight, bias, None if needs_mc2 else stock), returned_bias
 
 
 def _own_feature(layer: Any) -> str | None:

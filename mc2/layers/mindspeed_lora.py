@@ -16,7 +16,7 @@ from torch import Tensor
 from mc2.autograd.in_place import add_product_
 from mc2.autograd.passes import LOCAL
 from mc2.core import patch_state
-from mc2.layers import megatron
+from mc2.layers import fp8_rules, megatron
 from mc2.layers import megatron_rules as rules
 from mc2.layers.run import LayerCall, is_running, parts_of, run
 
@@ -66,7 +66,8 @@ def _entry(stock: Callable[..., Any]) -> Callable[..., Any]:
             call = call._replace(refusal=rules.why_local(layer, call.group, False))
         else:
             call = call._replace(refusal=rules.operand_refusal(layer.weight, bias), exposed=call.layout.forward)
-        if call.refusal is not None and not is_quantized:
+        in_fp8 = isinstance(call.refusal, fp8_rules.NothingToHide) and fp8_rules.covers(layer)
+        if call.refusal is not None and not (is_quantized or in_fp8):
             return run(call, input_, weight, bias, lambda: theirs()[0]), returned_bias
         return run(call, input_, weight, bias, None, _Factors(weight_a, weight_b, scaling)), returned_bias
 

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.autograd.linear import Recipe, carry, linear
-from mc2.autograd.passes import LOCAL, Layout, LinearOptions, Precision
+from mc2.autograd.passes import LOCAL, Layout, LinearOptions
+from mc2.autograd.precision import FP8, Precision
 from mc2.core import patch_state
 from mc2.core.call import REFERENCE, ParallelContext
 from mc2.core.config import current_settings
+from mc2.layers import fp8_rules
 from mc2.ops.operations import record_unfused
 from mc2.ops.reporting import STOCK
 
@@ -88,8 +90,10 @@ def run(
     recipe = made[2] if made is not None and made[0] is x and made[1] == x._version else None
     rider = None if adapter is None else adapter.down(call, x, recipe)
     if refusal is None or stock is None:
+        if parallel.settings.precision == "fp8" and precision is None and fp8_rules.covers(module):
+            precision = FP8
         if layout is LOCAL:
-            record_unfused(exposed, x, weight, parallel, refusal or "", REFERENCE)
+            record_unfused(exposed, x, weight, parallel, refusal or "", REFERENCE, precision is FP8)
         options = LinearOptions(layout, parallel, fusion, precision)
         out, *moved = linear(x, weight, bias, options, riders=() if rider is None else (rider,), recipe=recipe)
     else:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mc2.backends import scaled
 from mc2.backends.exchange import Wait
 from mc2.backends.grouped import Groups
 from mc2.core import collectives
@@ -58,6 +59,8 @@ def run(
         step=EXPERTS,
         has_overlapped_work=shared_expert is not None,
     )
+    if parallel.settings.precision == "fp8":
+        scaled.require_fp8(x.device)
     checked = checking.agree_if_due(call, parallel.settings)
     # The places that are set, sorted by expert. masked_select would wait for the device, and an NPU sorts only floats.
     places = routing_map.t().flatten().float().argsort(descending=True, stable=True)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from mc2.backends import ascend_experts, grouped, schedules
 from mc2.backends.exchange import ALL_TO_ALL, Exchange, Wait
-from mc2.core import ranges
+from mc2.core import fp8, ranges
 from mc2.core.call import ASCEND, COMBINE, DISPATCH, MATMUL, REFERENCE, BackendPlan, ParallelContext, SharedCall
+from mc2.core.eight_bit import Quantized
 from mc2.ops import checking, reporting
 
 _OPPOSITE = {DISPATCH: COMBINE, COMBINE: DISPATCH}
@@ -24,6 +25,7 @@ class Choice(NamedTuple):
     reason: str
     exposed_because: str
     checked: bool
+    in_fp8: bool = False
 
 
 def choose(
@@ -42,14 +44,16 @@ def choose(
     exposed = (
         "the reference backend overlaps nothing" if plan == REFERENCE else schedules.why_exposed(call, plan, settings)
     )
-    return Choice(call, parallel.layer, plan, reason, exposed, checked)
+    return Choice(call, parallel.layer, plan, reason, exposed, checked, settings.precision == "fp8")
 
 
 def start(choice: Choice, op: str, counts: np.ndarray, x: Tensor, backward: bool) -> Wait:
     """``counts`` holds the rows that each rank dispatches to each. A combine, or a backward, goes the other way."""
     op = _OPPOSITE[op] if backward else op
     counts = counts if op == DISPATCH else counts.T
-    call = _recorded(choice, op, counts, is_backward=backward)
+    # A combine's rows are terms of a sum. The experts cast dispatched rows again, which loses nothing more.
+    narrow = (fp8.GRADIENTS if backward else fp8.VALUES) if choice.in_fp8 and op == DISPATCH else None
+    call = _recorded(choice, op, counts, is_backward=backward, quantized=narrow)
     arrived = _exchange(call, counts, x)
 
     def wait() -> Tensor:
@@ -87,7 +91,7 @@ def fused_product(
         groups = grouped.Groups(table[:, call.group.rank()].sum(0).tolist())
         order, inverse = (index if len(index) else slice(None) for index in regrouping)
         x = _exchange(call, counts, x)()[order] if op == DISPATCH else x
-        expected = grouped.product(x, [matrix.t() if backward else matrix for matrix in matrices], groups)
+        expected = grouped.product(x, [matrix.t() if backward else matrix for matrix in matrices], groups, x.dtype)
         expected = expected if op == DISPATCH else _exchange(call, counts, expected[inverse])()
         checking.compare_rows(call, choice.plan, out, expected, exactly=False)
         if keep and rows is not None:
@@ -103,5 +107,10 @@ def _recorded(choice: Choice, op: str, counts: np.ndarray, **facts: object) -> S
 
 
 def _exchange(call: SharedCall, counts: np.ndarray, x: Tensor) -> Wait:
-    rank = call.group.rank()
-    return Exchange(call, ALL_TO_ALL).all_to_all(x, counts[rank].tolist(), counts[:, rank].tolist())
+    rank, exchange = call.group.rank(), Exchange(call, ALL_TO_ALL)
+    splits = counts[rank].tolist(), counts[:, rank].tolist()
+    if call.quantized is None:
+        return exchange.all_to_all(x, *splits)
+    # With a scale for each row, the ranks need not first agree on one.
+    values, scales = (exchange.all_to_all(part, *splits) for part in fp8.cast_rows(x, call.quantized))
+    return lambda: Quantized(values(), scales()).to(call.dtype)

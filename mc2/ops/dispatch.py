@@ -16,7 +16,7 @@ from mc2.backends.pieces import Consume, Piece, Produce, piece_of
 from mc2.core import ranges
 from mc2.core.call import ASCEND, MATMUL, REFERENCE, BackendPlan, OverlappedWork, ParallelContext, SharedCall
 from mc2.core.config import Settings
-from mc2.core.eight_bit import Operand
+from mc2.core.eight_bit import Operand, scaled_like
 from mc2.ops import checking, reporting, tuning
 
 
@@ -51,7 +51,10 @@ def multiply(
         with ranges.observer(call, plan):
             product = matmul.run(call, plan, x, w, riders, work)
     if checked:
-        checking.compare_product(call, plan, x.to(call.dtype), w.to(call.dtype), riders, product)
+        kept = None if product.gathered is None else scaled_like(x, product.gathered).to(call.dtype)
+        checking.compare_product(
+            call, plan, x.to(call.dtype), w.to(call.dtype), riders, product._replace(gathered=kept)
+        )
     return product
 
 

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from mc2.backends.matmul import Product, multiply
+from mc2.core import fp8
 from mc2.core.call import ALL_REDUCE, GATHER, NO_STEP, SCATTER, BackendPlan, OverlappedWork, ParallelContext, SharedCall
-from mc2.core.eight_bit import Operand, Quantized
+from mc2.core.eight_bit import Operand, Quantized, values_of
 from mc2.ops import dispatch, reporting
 from mc2.ops.operands import Group, checked_operands, parallel_context
-
-Cast = Callable[[Tensor, Tensor, str | None], tuple[Operand, Operand]]
-"""Takes two matrices and the transfer that goes with their product, and gives what is multiplied."""
 
 
 def all_gather_matmul(x: Tensor, w: Tensor, group: Group, *, sizes: Sequence[int] | None = None) -> Tensor:
@@ -51,15 +49,18 @@ def product(
     w: Tensor,
     parallel: ParallelContext,
     *,
-    cast: Cast | None = None,
+    cast: tuple[Operand, Operand] | None = None,
     riders: Sequence[Tensor] = (),
     keep_gathered: bool = False,
     work: OverlappedWork = None,
     backward: bool = False,
 ) -> Product:
-    """``x @ w`` with the transfer ``op``, or with none. The riders are shaped like ``x``, and make the same journey."""
+    """``x @ w`` with the transfer ``op``, or with none. The riders are shaped like ``x``, and make the same journey.
+
+    ``cast`` holds the two as matrices in another precision, to be multiplied in their place.
+    """
     shape, dtype, (k, n) = x.shape, x.dtype, w.shape
-    a, b = (as_matrix(x), w) if cast is None else cast(as_matrix(x), w, op)
+    a, b = cast or (as_matrix(x), w)
     if op is None:
         out = multiply(a, b, x.new_empty(a.shape[0], n))
         return Product(shaped(out, shape[0], shape), None, [rider.data for rider in riders])
@@ -72,7 +73,8 @@ def product(
         dtype=dtype,
         device=x.device,
         group=parallel.group,
-        quantized=b.values.dtype if type(b) is Quantized else None,
+        quantized=values_of(a if type(a) is Quantized else b).dtype if type(b) is Quantized else None,
+        per_tensor=type(b) is Quantized and b.is_per_tensor,
         rider_widths=tuple(rider.shape[-1] for rider in riders) if riders else (),
         keep_gathered=keep_gathered,
         has_overlapped_work=work is not None,
@@ -111,7 +113,13 @@ def step_call(
 
 
 def record_unfused(
-    op: str | None, x: Tensor, weight: Tensor, parallel: ParallelContext, reason: str, plan: BackendPlan
+    op: str | None,
+    x: Tensor,
+    weight: Tensor,
+    parallel: ParallelContext,
+    reason: str,
+    plan: BackendPlan,
+    in_fp8: bool = False,
 ) -> None:
     """Count a layer's forward that overlaps nothing. ``op`` is the transfer that it leaves exposed, if any."""
     (n, k), rows = weight.shape, x.shape[:-1].numel()
@@ -124,7 +132,8 @@ def record_unfused(
         dtype=x.dtype,
         device=x.device,
         group=parallel.group,
-        quantized=weight.dtype if weight.itemsize == 1 else None,
+        quantized=fp8.VALUES if in_fp8 else weight.dtype if weight.itemsize == 1 else None,
+        per_tensor=in_fp8,
     )
     reporting.record(call, plan, reason, reason, parallel.layer)
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from mc2.core.call import ALL_REDUCE, DISPATCH, BackendPlan, SharedCall, dtype_name
+from mc2.backends import scaled
+from mc2.core.call import ALL_REDUCE, DISPATCH, BackendPlan, SharedCall
 
 STOCK = BackendPlan("megatron")
 
@@ -35,6 +36,7 @@ class Entry(_Fields):
     layer: str  # such as linear_qkv, or "" if it is not known
     bytes: int  # of the matrices that were moved, over the whole group
     exposed_because: str  # "" if the transfer was overlapped
+    saves_only_bytes: bool  # whether FP8 operands were dequantized, since the device cannot multiply them
 
     @property
     def overlapped(self) -> bool:
@@ -59,6 +61,10 @@ class Report(tuple[Entry, ...]):
 
     @property
     def summary(self) -> str:
+        dequantized = any(entry.saves_only_bytes for entry in self)
+        return self._overlap() + " FP8 saves only bytes here: this device multiplies dequantized values." * dequantized
+
+    def _overlap(self) -> str:
         if not self:
             return "No call has reached mc2."
         # A call that moves nothing explains the rest only if no call moves anything.
@@ -123,6 +129,7 @@ def record(call: SharedCall, plan: BackendPlan, reason: str, exposed_because: st
         call.n,
         call.dtype,
         call.quantized,
+        call.per_tensor,
         world,
         call.is_backward,
     )
@@ -149,11 +156,20 @@ class _Tally:
     def entry(self, plan: BackendPlan, reason: str, exposed_because: str, layer: str) -> Entry:
         call, world = self.first, len(self.first.shards)
         name = call.name if plan != STOCK and call.op else "moe" if call.op == DISPATCH else "linear"
-        dtype = dtype_name(call.dtype, call.quantized)
         entry = Entry(
-            name, (self.fewest, self.most), call.k, call.n, dtype, world, plan.backend, str(plan), self.calls, reason
+            name,
+            (self.fewest, self.most),
+            call.k,
+            call.n,
+            call.precision,
+            world,
+            plan.backend,
+            str(plan),
+            self.calls,
+            reason,
         )
         entry.direction = "backward" if call.is_backward else "forward"
         entry.layer, entry.exposed_because = layer, exposed_because
         entry.bytes = self.rows * call.row_bytes * (2 if call.op == ALL_REDUCE else 1) if call.op and world > 1 else 0
+        entry.saves_only_bytes = call.per_tensor and not scaled.multiplies_fp8(call.device, call.dtype)
         return entry

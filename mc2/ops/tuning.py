@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from mc2.backends import schedules
 from mc2.core import collectives, devices, files
-from mc2.core.call import ALL_REDUCE, ASCEND, REFERENCE, BackendPlan, SharedCall, dtype_name
+from mc2.core.call import ALL_REDUCE, ASCEND, REFERENCE, BackendPlan, SharedCall
 from mc2.core.config import Settings
 from mc2.core.log import logger
 from mc2.ops import plan_file
@@ -37,9 +37,20 @@ def tuned_plan(
     rows = 1 << (call.rows - 1).bit_length()
     agreed = _agreed.setdefault(call.group, {})
     # The operators may take one row count of a bucket and refuse another.
-    key = (file, call.op, rows, call.k, call.n, call.dtype, call.quantized, call.device.type, by_rule == ASCEND)
+    key = (
+        file,
+        call.op,
+        rows,
+        call.k,
+        call.n,
+        call.dtype,
+        call.quantized,
+        call.per_tensor,
+        call.device.type,
+        by_rule == ASCEND,
+    )
     if key not in agreed:
-        shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {dtype_name(call.dtype, call.quantized)}"
+        shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {call.precision}"
         agreed[key] = _agree(call, files.user_path(file), shape, by_rule, execute)
     return agreed[key]
 

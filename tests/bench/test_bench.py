@@ -48,9 +48,15 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path):
 
 
 def test_each_further_case_has_its_own_yardstick():
-    result = succeeded(run([*QUICK, "--cases", "lora", "all-reduce", "uneven", "quantized"]))
+    result = succeeded(run([*QUICK, "--cases", "lora", "all-reduce", "uneven", "quantized", "fp8", "moe"]))
+    assert "MoE layer, one expert a rank" in result.stdout
     assert "matmul_all_reduce: 32x16x8" in result.stdout
-    for yardstick, cases in {"mc2, no adapter": 3, "mc2, padded": 2, "16-bit transfer alone": 2}.items():
+    for yardstick, cases in {
+        "mc2, no adapter": 3,
+        "mc2, padded": 2,
+        "16-bit transfer alone": 2,
+        "mc2, full precision": 1,
+    }.items():
         assert result.stdout.count(f'x the speed of "{yardstick}"') == cases
 
 

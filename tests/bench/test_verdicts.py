@@ -59,7 +59,7 @@ def test_every_check_finds_one_wrong_row_of_a_piece_on_one_rank():
 @on_ranks(2, cpu_only=True)
 def test_operators_that_swap_two_ranks_rows_are_found():
     for name in [name for name in NAMED if name not in ("all-reduce", "MoE")]:
-        with npu_double.installed(fault="swap"):
+        with npu_double.installed(npu_double.ASCEND_950 if name == "fp8" else npu_double.A2, fault="swap"):
             found = on_the_operators(name)
         assert (name, found.result, found.why[:8], found.path[:6]) == (name, "FAILED", "mismatch", "ascend")
 

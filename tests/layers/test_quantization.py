@@ -299,3 +299,13 @@ def test_an_output_layer_with_an_adapter_loads_under_another_vocabulary_padding(
     for name in ("weight", "weight_scale", "lora_B"):
         old, new = (getattr(side.output_layer, name) for side in (source, model))
         assert torch.equal(new[: len(old)], old) if dist.get_rank() == 0 else not new.any()
+
+
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize("version", npu_double.SCHEMA_VERSIONS)
+def test_outside_the_fused_operators_an_npu_quantizes_and_multiplies_int8_by_its_own_kernels(version):
+    mc2.enable(backend="ascend", schedule="collective", chunks=2)
+    with npu_double.installed() as double, npu_double.behind_real_schemas(double, version):
+        for kind in ("column", "row"):  # k is too small for the fused ones
+            QuantizedCase(kind, "int8", dtype=torch.bfloat16).check(tolerance=2e-2)
+    assert (double.calls, double.kernels) == ([], {"dynamic_quant": 2, "quant_matmul": 6})

@@ -55,7 +55,7 @@ def test_an_a2_multiplies_each_stage_by_the_grouped_kernel(kind):
     mc2.enable(backend="ascend", schedule="collective", chunks=2)
     with npu_double.installed(A2) as double:
         assert_agree(moe.results(layer, x), stock)
-    assert double.grouped_matmuls == (4 * 6 if torch.distributed.get_rank() == 0 else 0)
+    assert double.kernels["grouped_matmul"] == (4 * 6 if torch.distributed.get_rank() == 0 else 0)
     assert all("only for Atlas A3" in entry.reason for entry in mc2.report())
 
 

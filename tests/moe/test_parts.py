@@ -118,7 +118,7 @@ def test_what_was_stored_while_grouped_experts_were_skipped_still_opens(tmp_path
     mc2.enable()
     with mc2.turbo_config.override(grouped_experts=False):
         mc2.lora.save(model := adapted("grouped"), tmp_path / "adapter")
-        assert not any("experts" in linear.name for linear, _ in adapters_of(model))
+        assert not any(".experts." in linear.name for linear, _ in adapters_of(model))
         expected = losses(model)
         models.save_checkpoint(model := mc2.quantize(base("grouped").requires_grad_(False)), tmp_path / "int8")
     for target in (base("grouped"), adapted("grouped")):

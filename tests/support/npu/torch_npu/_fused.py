@@ -3,26 +3,28 @@
 Their limits are written out from the vendor's documents, and share nothing with mc2's.
 """
 
+import collections
 import os
 import types
 
 import torch
 import torch.distributed as dist
 
+from ._eight_bit import FP8, EightBitOperators, as_dtype, require_scale
 from ._operators import npu_grouped_matmul
 from ._rules import A2, A3, ASCEND_950, is_on_host, require
 
 HALVES = (torch.float16, torch.bfloat16)
 
 
-class Double(types.ModuleType):
+class Double(EightBitOperators, types.ModuleType):
     def __init__(self, soc, fault=None, takes_int8=True):
         super().__init__("torch_npu")
         self.soc, self.fault = soc, fault
         self.npu = types.SimpleNamespace(get_soc_version=lambda: soc)
         self.npu.utils = types.SimpleNamespace(get_cann_version=lambda: self.cann)
         self.cann, self.hccl_config = "8.3.RC1", {}
-        self.calls, self.grouped_matmuls = [], 0
+        self.calls, self.kernels = [], collections.Counter()  # the fused operators, and the others
         self.ranks_per_host = 8
         self.generation = 0  # reinit_process_group gives every communicator a new name
         self._groups, self._used, self._modes = {}, set(), {}
@@ -117,14 +119,26 @@ class Double(types.ModuleType):
         dist.all_reduce(total, group=group)
         return total.to(x1.dtype)
 
-    def npu_grouped_matmul(self, x, weight, *, group_list, split_item, group_type, group_list_type=0, **ignored):
+    def npu_grouped_matmul(self, x, weight, *, group_list, split_item, group_type, group_list_type=0, **scaling):
         (rows,), ends = x, group_list.cumsum(0) if group_list_type else group_list
+        if rows.dtype in FP8:
+            require(self.soc == ASCEND_950 and len(weight) == 1 and weight[0].dtype in FP8, "FP8")
+            (w_scale,), (x_scale,) = scaling["scale"], scaling["per_token_scale"]
+            require_scale(w_scale, ends.shape)
+            require_scale(x_scale, ends.shape)
+            self.kernels["fp8 grouped_matmul"] += 1
+            (out,) = type(self).npu_grouped_matmul(
+                self, [rows.float()], [weight[0].float()], group_list=ends, split_item=split_item, group_type=group_type
+            )
+            scale = (w_scale * x_scale)[:, None]
+            scale = scale[..., None] if group_type == 2 else scale.repeat_interleave(ends.diff(prepend=ends[:1] * 0), 0)
+            return [(out * scale).to(as_dtype(scaling["output_dtype"]))]
         require(group_list.dtype == torch.int64 and not is_on_host(group_list), "group_list")
         require(split_item in (2, 3) and len(weight) <= 128 and {w.dtype for w in weight} == {rows.dtype}, "weight")
         require(all(w.is_contiguous() or w.mT.is_contiguous() for w in weight), "a weight is strided")
         require((rows.t() if group_type == 2 else rows).is_contiguous(), "x is transposed only for group_type 2")
         require(ends[-1] == rows.shape[group_type == 2] > 0, "the groups add up to the rows")
-        self.grouped_matmuls += 1
+        self.kernels["grouped_matmul"] += 1
         return npu_grouped_matmul(x, weight, group_list=ends, group_type=group_type)
 
     def _admit_experts(self, x, weight, hcom, world, sent, received, transposed, moved_width):

@@ -1,0 +1,37 @@
+"""What a linear's matmuls multiply, if not the tensors that it is given."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mc2.backends import scaled
+from mc2.core import fp8
+from mc2.core.call import GATHER
+from mc2.core.eight_bit import Operand
+
+
+class Precision(Protocol):
+    """Converts each matrix once, before the transfer ``op``. The weight's gradient multiplies the converted rows of
+    both passes, so a precision whose weights train must give them a single scale."""
+
+    def rows(self, x: Tensor, op: str | None, group: ProcessGroup | None, backward: bool, /) -> Operand:
+        """The input, or in backward the output's gradient."""
+
+    def weight(self, weight: Tensor, dtype: torch.dtype, op: str | None, backward: bool, /) -> Operand:
+        """``dtype`` is that of the rows."""
+
+
+class Fp8:
+    """The scales come from the tensors at hand, so nothing is kept between calls."""
+
+    def rows(self, x: Tensor, op: str | None, group: ProcessGroup | None, backward: bool) -> Operand:
+        scaled.require_fp8(x.device)
+        return fp8.cast(x, fp8.GRADIENTS if backward else fp8.VALUES, group if op == GATHER else None)
+
+    def weight(self, weight: Tensor, dtype: torch.dtype, op: str | None, backward: bool) -> Operand:
+        return fp8.cast(weight, fp8.VALUES)
+
+
+FP8 = Fp8()

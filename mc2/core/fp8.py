@@ -1,0 +1,42 @@
+"""Casting to FP8 for training (docs/fp8.md).
+
+Every scale is a power of two. So scaling rounds nothing, the wide values are exactly the eight-bit ones, and casting
+those again with a smaller scale loses nothing more.
+"""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mc2.core.eight_bit import Quantized
+
+VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def cast(x: Tensor, dtype: torch.dtype, group: ProcessGroup | None = None) -> Quantized:
+    """With one scale, which the ranks of ``group`` share."""
+    largest = _largest(x, None) if x.numel() else x.new_zeros((), dtype=torch.float32)
+    if group is not None:
+        dist.all_reduce(largest.view(1), dist.ReduceOp.MAX, group)
+    return scaled(x, dtype, _scale(largest, dtype))
+
+
+def cast_rows(matrix: Tensor, dtype: torch.dtype) -> Quantized:
+    return scaled(matrix, dtype, _scale(_largest(matrix, 1)[:, None], dtype))
+
+
+def scaled(x: Tensor, dtype: torch.dtype, scale: Tensor) -> Quantized:
+    # fp16 could not hold the scale. No clamp is needed, since a value up to 3% too large still rounds to the largest.
+    return Quantized(((x.float() if x.dtype == torch.float16 else x) / scale).to(dtype), scale)
+
+
+def _largest(x: Tensor, dim: int | None) -> Tensor:
+    """A NaN counts as infinite, since a collective's maximum may drop it. Such a scale makes every result a NaN."""
+    return x.abs().amax(dim or ()).float().nan_to_num_(math.inf, math.inf)
+
+
+def _scale(largest: Tensor, dtype: torch.dtype) -> Tensor:
+    return (largest / torch.finfo(dtype).max).clamp_min_(torch.finfo(torch.float32).tiny).log2_().ceil_().exp2_()

@@ -1,0 +1,30 @@
+"""``--mc2-precision fp8`` at the model: its errors come before any layer runs, and the output layer is told apart."""
+
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+from torch.nn import Module
+
+from mc2.backends import scaled
+from mc2.core import patch_state
+from mc2.layers import fp8_rules
+
+
+def apply(stack: ExitStack) -> None:
+    patch_state.when_imported(stack, "megatron.core.models.common.language_module.language_module", _enter)
+
+
+def _enter(stack: ExitStack, module: ModuleType) -> None:
+    patch_state.replace(stack, module.LanguageModule, "__call__", _call)
+
+
+def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if fp8_rules.is_on():
+        fp8_rules.refuse_rival(model.config)
+        scaled.require_fp8(next(model.parameters()).device)
+        for name, layer in model.named_children():  # of a model that was built before enable()
+            if name in ("output_layer", "lm_head"):
+                for linear in layer.modules():
+                    vars(linear).setdefault("mc2_name", name)
+    return Module.__call__(model, *args, **kwargs)
