@@ -37,6 +37,15 @@ def stored_keys(folder: str) -> list[str]:
     return list(load_tensors_metadata(folder))
 
 
+def other_layers(path: str, stored: set[str], wanted: set[str]) -> str:
+    """The message for a checkpoint and a job whose adapters have other names."""
+    lacks_experts = _of_experts(wanted) and not _of_experts(stored)
+    return (
+        f"{path} and this job adapt different layers: only one of them has {min(stored ^ wanted)}. "
+        "Give the --mc2-lora-targets that it was trained with." + (f" {AS_BEFORE}." if lacks_experts else "")
+    )
+
+
 def _explain_another_precision(load: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     """A quantized weight has a key of its own, so Megatron can only say that a key is missing."""
     from torch.distributed.checkpoint import CheckpointException

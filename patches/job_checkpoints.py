@@ -15,6 +15,7 @@ from mc2.lora import base_check
 from mc2.lora.model_tensors import FACTORS, model_tensors
 from mc2.lora.ranks import failing_together, from_all
 
+from .checkpoints import other_layers
 from .wrapping import wrap_everywhere, wrapped
 
 VERSION = 1
@@ -246,10 +247,7 @@ def _check_adapted_layers(state: dict[str, Any], model: Any, record: Record, pat
                 {name for name in names if name.endswith(FACTORS)} for names in (stored, chunk.state_dict())
             )
             if (theirs or record.base) and theirs != mine:
-                raise ValueError(
-                    f"{path} and this job adapt different layers: only one of them has {min(theirs ^ mine)}. "
-                    "Give the --mc2-lora-targets that it was trained with."
-                )
+                raise ValueError(other_layers(path, theirs, mine))
 
 
 def _put_base_back(state: dict[str, Any], model: Any) -> None:

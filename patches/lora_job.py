@@ -160,11 +160,8 @@ def _load_base_or_resume(load: Callable[..., Any], _: Any, args: Any, kwargs: An
     wanted, folder = checkpoints.request(load, args, kwargs)
     if stored := {key for key in checkpoints.stored_keys(folder) if ".lora_" in key and "optimizer" not in key}:
         mine = [key for key in checkpoints.wanted_keys(wanted) if ".lora_" in key and "optimizer" not in key]
-        if differing := stored ^ set().union(*from_all(mine)):
-            raise RuntimeError(
-                f"mc2: {folder} and this job adapt different layers: only one of them has {min(differing)}. "
-                "Give the --mc2-lora-targets that it was trained with."
-            )
+        if stored != (everyones := set().union(*from_all(mine))):
+            raise RuntimeError(f"mc2: {checkpoints.other_layers(folder, stored, everyones)}")
     elif "optimizer" in wanted:
         raise RuntimeError(
             f"mc2: {folder} has no adapters, so a LoRA job cannot resume from it. "
