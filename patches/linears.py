@@ -59,7 +59,7 @@ def rebind(old: dict[str, Any], new: dict[str, Any]) -> list[dict[str, Any]]:
     """Swap the functions in every module that has imported them by name, and return those modules' namespaces."""
     changed = []
     for module in list(sys.modules.values()):
-        if isinstance(module, ModuleType):
+        if issubclass(type(module), ModuleType):  # cffi's libraries pass isinstance, and have no namespace
             namespace = object.__getattribute__(module, "__dict__")  # a lazy module must not wake
             if found := {name: new[name] for name in old if namespace.get(name) is old[name]}:
                 namespace.update(found)

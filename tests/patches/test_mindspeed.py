@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import mc2
+from mc2.core import patch_state
 from mc2.patches import mindspeed
 from tests.support import models
 from tests.support.layers import TRAINABLE, assert_as_stock, layer_of
@@ -126,6 +127,19 @@ def test_another_patch_is_worked_beside_or_given_its_layers(home, falls_back, re
             with patch:
                 assert_as_stock(layer, case.x, fused=kind not in falls_back)
             assert reason in mc2.report(reset=True)[0].reason or kind not in falls_back
+
+
+@pytest.mark.megatron
+@on_ranks(1, cpu_only=True)
+def test_the_search_for_importers_passes_over_what_only_claims_to_be_a_module():
+    library = type("Lib", (), {"__slots__": (), "__class__": types.ModuleType})()  # as cffi's, which ms-swift loads
+    sys.modules["_compiled.lib"] = library
+    try:
+        mc2.enable()
+        assert len(patch_state.linear_wrappers) == 2
+        mc2.disable()
+    finally:
+        del sys.modules["_compiled.lib"]
 
 
 @pytest.mark.megatron
