@@ -19,7 +19,7 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
     seen: set[type] = set()
 
     def notice(parent: Module, name: str, layer: Module | None) -> None:
-        if host := host_of(layer):
+        if host_of(layer):
             vars(layer).setdefault("mc2_name", name)
         if name not in _LINEAR_SLOTS or layer is None or type(layer) in seen:
             return
@@ -27,13 +27,15 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
         mindspeed.refuse_conflicts(layers)
         mindspeed.refuse_options(getattr(layer, "config", None))
         seen.add(type(layer))
-        # A torch.nn.Linear is not split over the ranks, so it has no transfer to hide.
-        if not (host or hasattr(layer, "_linear_forward_impl") or isinstance(layer, Linear)) and hasattr(
-            layer, "config"
-        ):
+        # A torch.nn.Linear has no transfer to hide. A wrapper, such as another package's LoRA, calls what it holds.
+        if hasattr(layer, "config") and not isinstance(layer, Linear) and not any(map(_reaches_mc2, layer.modules())):
             warn_once(
                 f"{type(layer).__name__} ({name}) is not one of Megatron's own linears, so it is not fused."
                 + advice(layer, parent)
             )
 
     stack.callback(register_module_module_registration_hook(notice).remove)
+
+
+def _reaches_mc2(layer: Module) -> bool:
+    return host_of(layer) is not None or hasattr(layer, "_linear_forward_impl")

@@ -30,6 +30,8 @@ _QAT = "MindSpeed's --qat-scheme quantizes the weight inside Megatron's matmul"
 # MindSpeed's patches to Megatron's autograd function that a fused call does without. The first keeps main_grad
 # through saved-tensor hooks, as mc2 does. The second puts off the weight gradient, which mc2 computes at once.
 _DISPENSABLE = ("mindspeed.core.memory.common", "mindspeed.core.transformer.moe.moe_feature.fb_overlap.modules.layers")
+# ms-swift wraps the trainable function in one that sends a frozen weight to the other, as mc2 would.
+_CHOOSES_BY_WEIGHT = "swift.model.npu_patch.mindspeed"
 
 REQUIRED = {"input", "weight", "bias", "gradient_accumulation_fusion", "allreduce_dgrad", "sequence_parallel"}
 _KNOWN_OPTIONS = REQUIRED | {"tp_group", "grad_output_buffer", "wgrad_deferral_limit", "async_grad_allreduce"}
@@ -174,6 +176,8 @@ def _is_megatrons(matmul: Any) -> bool:
     if matmul is None or type(matmul) is MethodType:
         is_own = matmul is None or getattr(matmul, "__globals__", None) is namespace
         return is_own and wrappers.items() <= namespace.items()
+    if _home(matmul) == _CHOOSES_BY_WEIGHT:
+        return beneath_ours(getattr(matmul, "__wrapped__", matmul)) is beneath_ours(wrappers.get(TRAINABLE))
     return matmul in wrappers.values()
 
 
@@ -207,8 +211,7 @@ def _why_changed(row_class: type, *passes: Any) -> str | None:
         return _UNALIGNED
     for function in passes:
         while function is not None:
-            # wraps() copies __module__ from the original, but a function's globals are its own.
-            home = getattr(function, "__globals__", {}).get("__name__", "")
+            home = _home(function)
             if not home.startswith(("megatron.", "torch.", *_DISPENSABLE)):
                 return _QAT if ".qat." in home else f"{home or 'another package'} has changed Megatron's matmul"
             function = getattr(function, "__wrapped__", None)
@@ -217,9 +220,14 @@ def _why_changed(row_class: type, *passes: Any) -> str | None:
 
 def beneath_ours(function: Any) -> Any:
     """The function without the wrappers that mc2 has put around it."""
-    while getattr(function, "__globals__", {}).get("__name__", "").startswith("mc2."):
+    while _home(function).startswith("mc2."):
         function = function.__wrapped__
     return function
+
+
+def _home(function: Any) -> str:
+    """wraps() copies ``__module__`` from the original, but a function's globals are its own."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def _is_set(value: Any) -> bool:

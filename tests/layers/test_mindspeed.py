@@ -12,6 +12,7 @@ import torch
 from torch.nn import Identity
 
 import mc2
+from mc2.core.log import logger
 from mc2.lora.injection import adapters_of
 from tests.support import mindspeed_double, models, strict_transport
 from tests.support.adapters import adapted, adapted_layer, seeded
@@ -108,6 +109,23 @@ def test_mindspeeds_own_features_keep_their_calls_and_an_adapter_still_sees_the_
         assert f"{flag} is in use, which mc2 leaves to MindSpeed" in str(mc2.report())
         with pytest.raises(ValueError, match=f"cannot run under MindSpeed's {flag}"):
             mc2.quantize(layer.requires_grad_(False))(x)
+
+
+@on_ranks(2)
+@installed()
+def test_under_ms_swifts_wrappers_a_norm_linear_is_fused_once_and_with_no_warning():
+    home = {"__name__": "swift.model.npu_patch.mindspeed"}
+    for enabled_first, trains in itertools.product((True, False), ("xwb", "x")):
+        mc2.enable() if enabled_first else mc2.disable()
+        layer, x = their_layer("norm", trains=trains)
+        bound = vars(layer)["_linear_forward_impl"]
+        wrapper = eval("lambda **options: bound(**options)", home | {"bound": bound})
+        layer._linear_forward_impl = functools.wraps(bound)(wrapper)
+        mc2.report(reset=True)
+        assert_as_stock(layer, x, fused=True)
+    with mock.patch.object(logger, "handle") as handle:
+        torch.nn.Module().linear_qkv = type("LoraParallelLinear", (torch.nn.Sequential,), {"config": None})(layer)
+    handle.assert_not_called()
 
 
 @on_ranks(2)
