@@ -232,6 +232,9 @@ def reads_own_slices_in_the_stored_dtype(folder, expected):
     assert models.relative_error(hf_models.our_logits(model)[..., :WORDS], torch.tensor(expected)) < 0.03
     for overrides in ({"params_dtype": torch.float32}, {"bf16": False, "sequence_parallel": False}):
         assert_logits(mc2.hf.load(folder, **overrides), expected)
+    model = mc2.hf.load(folder, bf16=False, sequence_parallel=False).eval()
+    gathered = model(hf_models.tokens().to(device()), None, None, runtime_gather_output=True)
+    assert torch.equal(gathered.cpu(), hf_models.our_logits(model))
 
 
 @on_two

@@ -106,7 +106,7 @@ def their_logits(folder, adapter=None):
 @torch.no_grad()
 def our_logits(model, rows=None):
     """The whole vocabulary's, with its padding, through every pipeline stage, on every rank."""
-    from megatron.core import parallel_state
+    from megatron.core import parallel_state, tensor_parallel
 
     rows, chunks = tokens() if rows is None else rows, model if isinstance(model, list) else [model]
     group, rank = parallel_state.get_pipeline_model_parallel_group(), parallel_state.get_pipeline_model_parallel_rank()
@@ -115,7 +115,9 @@ def our_logits(model, rows=None):
         for stage in range(group.size()):
             if stage == rank:
                 chunk.set_input_tensor(hidden[0])
-                hidden = [chunk(rows, None, None, runtime_gather_output=True).clone()]
+                hidden = [chunk(rows, None, None).clone()]
+                if chunk.post_process:  # Megatron 0.12 has no runtime_gather_output with sequence parallelism
+                    hidden = [tensor_parallel.gather_from_tensor_model_parallel_region(hidden[0])]
             if group.size() > 1:
                 torch.distributed.broadcast_object_list(hidden, group=group, group_src=stage)
     return hidden[0].cpu()
