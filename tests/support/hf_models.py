@@ -85,7 +85,7 @@ def theirs(folder, adapter=None):
     """transformers' model in fp32, under peft if there is an adapter."""
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).float()
     if adapter:
         import peft
 
