@@ -58,6 +58,7 @@ class Script:
             self.flags += " --transformer-impl local"
         else:
             self.path.insert(0, npu_double.PATH)
+            self.flags += " --use-flash-attn"
         if stack == "mindspeed":
             self.file = with_adaptor(self.file, folder)
 
