@@ -1,6 +1,7 @@
-"""Leads Megatron's ``VocabParallelEmbedding`` to mc2 where it reduce-scatters, as with rotary positions."""
+"""Leads Megatron's ``VocabParallelEmbedding`` to mc2, wherever only this rank's tokens are wanted of it."""
 
 import functools
+import importlib
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
@@ -13,8 +14,10 @@ from mc2.autograd.embedding import embedding
 from mc2.core import patch_state
 from mc2.core.call import ParallelContext
 from mc2.core.config import current_settings
+from mc2.core.modules import call_as, copy_with, home_of, is_watched
 from mc2.layers import megatron, megatron_rules
 
+_HOLDER = "megatron.core.models.common.embeddings.language_model_embedding"
 # The forwards that compute what mc2's does. MindSpeed's differs from Megatron's only in how it masks.
 # MindSpeed-LLM's may also normalise and scale the result, and then keeps the call.
 _LLM = "mindspeed_llm.core.tensor_parallel.layers"
@@ -27,37 +30,76 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
     if home.get("__name__") not in _KNOWN_HOMES:
         return
 
+    def takes(layer: Any, ids: Tensor) -> bool:
+        if patch_state.undo is None or torch.compiler.is_compiling():
+            return False
+        if home["__name__"] == _LLM and (
+            hasattr(layer, "norm") or home["get_args"]().embedding_multiplier_scale not in (None, 1)
+        ):
+            return False
+        return _is_plain(layers, layer, ids)
+
     @functools.wraps(stock)
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
-        applies = patch_state.undo is not None and layer.reduce_scatter_embeddings and len(args) == 1 and not kwargs
-        if applies and home["__name__"] == _LLM:
-            applies = not hasattr(layer, "norm") and home["get_args"]().embedding_multiplier_scale in (None, 1)
-        out = _fused(layers, layer, *args) if applies and not torch.compiler.is_compiling() else None
-        return stock(layer, *args, **kwargs) if out is None else out
+        if layer.reduce_scatter_embeddings and len(args) == 1 and not kwargs and takes(layer, *args):
+            return _fused(layer, *args)
+        return stock(layer, *args, **kwargs)
+
+    holder = importlib.import_module(_HOLDER).LanguageModelEmbedding
+    holders_stock = holder.forward
+
+    @functools.wraps(holders_stock)
+    def with_positions(module: Any, input_ids: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """To add learned positions, Megatron would all-reduce every token's row, and then keep only its own."""
+        words = module.word_embeddings
+        if _adds_positions_to_a_shard(module) and type(words).forward is forward and takes(words, input_ids):
+
+            def lookup(ids: Tensor) -> Tensor:
+                added = positions(position_ids).expand(*ids.shape, -1).transpose(0, 1)
+                return call_as(words, lambda ids: _fused(words, ids, added), ids)
+
+            positions = module.position_embeddings
+            module = copy_with(
+                module, word_embeddings=lookup, add_position_embedding=False, reduce_scatter_embeddings=True
+            )
+        return holders_stock(module, input_ids, position_ids, *args, **kwargs)
 
     def note_config(parent: Any, name: str, layer: Any) -> None:
         if isinstance(layer, layers.VocabParallelEmbedding):  # older releases do not keep it on the layer
             vars(layer)["mc2_config"] = getattr(parent, "config", None)
 
     patch_state.replace(stack, layers.VocabParallelEmbedding, "forward", forward)
+    if home_of(holders_stock) == _HOLDER:
+        patch_state.replace(stack, holder, "forward", with_positions)
     stack.callback(register_module_module_registration_hook(note_config).remove)
 
 
-def _fused(layers: ModuleType, layer: Any, ids: Tensor) -> Tensor | None:
-    own, weight = vars(layer), layer.weight
-    group = own.get("tp_group") or megatron.global_group(is_expert=False)
-    if (
+def _adds_positions_to_a_shard(module: Any) -> bool:
+    keeps_shard = module.config.sequence_parallel and module.scatter_to_sequence_parallel
+    adds_only_positions = module.add_position_embedding and module.tokentype_embeddings is None
+    return keeps_shard and adds_only_positions and not is_watched(module.word_embeddings)
+
+
+def _is_plain(layers: ModuleType, layer: Any, ids: Tensor) -> bool:
+    own, group = vars(layer), _group(layer)
+    return not (
         group.size() == 1
         or ids.dim() != 2
         or layer.deterministic_mode
         or own.get("gtp_remat_size", 1) != 1
         or own.get("use_inference_optimized_reduce_scatter")
-        or ("use_ordered_tp_reduce" in vars(layers) and layers.use_ordered_tp_reduce(group, weight.dtype))
-        or megatron_rules.operand_refusal(weight, None)
-    ):
-        return None
-    config = own.get("config") or own.get("mc2_config")
+        or ("use_ordered_tp_reduce" in vars(layers) and layers.use_ordered_tp_reduce(group, layer.weight.dtype))
+        or megatron_rules.operand_refusal(layer.weight, None)
+    )
+
+
+def _fused(layer: Any, ids: Tensor, added: Tensor | None = None) -> Tensor:
+    config = vars(layer).get("config") or vars(layer).get("mc2_config")
     # A hook on the weight, such as one that trains only new tokens, must see its gradient.
-    fusion = getattr(config, "gradient_accumulation_fusion", False) and not weight._backward_hooks
-    parallel = ParallelContext(group, current_settings(), layer="word_embeddings")
-    return embedding(ids.t(), weight, layer.vocab_start_index, parallel, fusion)
+    fusion = getattr(config, "gradient_accumulation_fusion", False) and not layer.weight._backward_hooks
+    parallel = ParallelContext(_group(layer), current_settings(), layer="word_embeddings")
+    return embedding(ids.t(), layer.weight, layer.vocab_start_index, parallel, fusion, added)
+
+
+def _group(layer: Any) -> Any:
+    return vars(layer).get("tp_group") or megatron.global_group(is_expert=False)

@@ -16,15 +16,26 @@ from mc2.ops.operations import as_matrix, move, shaped, step_call
 _STEP = "lookup"
 
 
-def embedding(ids: Tensor, weight: Tensor, first_id: int, parallel: ParallelContext, fusion: bool) -> Tensor:
-    """This rank's ``[s / W, ..., h]`` for the whole ``ids``, ``[s, ...]``. ``weight`` starts at row ``first_id``."""
-    return _Embedding.apply(weight, ids, first_id, parallel, fusion)
+def embedding(
+    ids: Tensor, weight: Tensor, first_id: int, parallel: ParallelContext, fusion: bool, added: Tensor | None = None
+) -> Tensor:
+    """This rank's ``[s / W, ..., h]`` for the whole ``ids``, ``[s, ...]``. ``weight`` starts at row ``first_id``.
+
+    ``added`` is ``[s, ..., h]`` on every rank, as learned positions are, and gets the whole gradient.
+    """
+    return _Embedding.apply(weight, added, ids, first_id, parallel, fusion)
 
 
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, ids: Tensor, first_id: int, parallel: ParallelContext, fusion: bool
+        ctx: Any,
+        weight: Tensor,
+        added: Tensor | None,
+        ids: Tensor,
+        first_id: int,
+        parallel: ParallelContext,
+        fusion: bool,
     ) -> Tensor:
         own = ids.flatten() - first_id
         # Another rank's token reads any row and is then blanked. On one row, backward's additions would queue up.
@@ -37,16 +48,21 @@ class _Embedding(torch.autograd.Function):
 
         shape = torch.Size((*ids.shape, weight.shape[1]))
         call, length = step_call(SCATTER, _STEP, shape, weight, parallel)
-        return shaped(dispatch.reduce(call, parallel, produce), length, shape)
+        out = shaped(dispatch.reduce(call, parallel, produce), length, shape)
+        return out if added is None else out.add_(added.narrow(0, parallel.group.rank() * length, length))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows, blank), main_grad = ctx.saved_tensors, getattr(ctx.fused_into, "main_grad", None)
-        if (grad if main_grad is None else main_grad).itemsize < 4:
-            # A frequent token's sum needs more than 16 bits, and an fp32 copy of the table costs more than the gather.
-            whole = as_matrix(move(GATHER, grad, ctx.parallel, backward=True)).masked_fill_(blank, 0)
-            return torch.ops.aten.embedding_dense_backward(whole, rows, ctx.shape[0], -1, False), None, None, None, None
+        trains, keeps, *_ = ctx.needs_input_grad
+        # A frequent token's sum needs more than 16 bits, and an fp32 copy of the table costs more than the gather.
+        if not trains or (grad if main_grad is None else main_grad).itemsize < 4:
+            whole, table = move(GATHER, grad, ctx.parallel, backward=True), None
+            if trains:
+                own = as_matrix(whole).masked_fill(blank, 0)
+                table = torch.ops.aten.embedding_dense_backward(own, rows, ctx.shape[0], -1, False)
+            return table, whole if keeps else None, None, None, None, None
 
         # Filled while the rows travel. Beside main_grad it stays zero, and lets a tied weight's other gradients in.
         dense = functools.cache(lambda: grad.new_zeros(ctx.shape))
@@ -56,6 +72,6 @@ class _Embedding(torch.autograd.Function):
             total = zeros if main_grad is None else main_grad
             total.index_add_(0, piece.read(rows), arrived.masked_fill(piece.read(blank), 0).to(total.dtype))
 
-        call, _ = step_call(GATHER, _STEP, grad.shape, grad, ctx.parallel, is_backward=True)
-        dispatch.gather(call, ctx.parallel, as_matrix(grad), consume)
-        return dense(), None, None, None, None
+        call, length = step_call(GATHER, _STEP, grad.shape, grad, ctx.parallel, is_backward=True, keep_gathered=keeps)
+        kept = dispatch.gather(call, ctx.parallel, as_matrix(grad), consume)
+        return dense(), None if kept is None else shaped(kept, length, grad.shape), None, None, None, None

@@ -83,3 +83,30 @@ def test_a_tied_model_with_rotary_positions_trains_as_stock(fusion):
     mc2.enable(chunks=2)
     assert_agree(train(gradient_accumulation_fusion=fusion), stock)
     assert {"lookup_reduce_scatter", "all_gather_lookup"} <= {entry.operation for entry in mc2.report()}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_learned_positions_are_added_to_the_shard_and_get_their_whole_gradient(dtype):
+    models.start()
+    layer = models.build(dtype=dtype, hidden_dropout=0.25).embedding
+    ids, positions = models.tokens()[:, :8], torch.arange(8, device=device())[None]
+
+    def results():
+        models.start()  # which seeds the dropout
+        layer.zero_grad()
+        out = layer(ids, positions)
+        out.backward(integers(*out.shape, seed=dist.get_rank()).to(out))
+        return {"out": out.detach(), **{name: p.grad for name, p in layer.named_parameters() if p.requires_grad}}
+
+    for frozen in (None, layer.word_embeddings, layer.position_embeddings):
+        for table in (layer.word_embeddings, layer.position_embeddings):
+            table.requires_grad_(table is not frozen)
+        mc2.disable()
+        stock = results()
+        mc2.enable(chunks=2, check=1)
+        assert_agree(results(), stock, tolerance=1e-6 if dtype == torch.float32 else 1e-2)
+        assert "lookup_reduce_scatter" in {entry.operation for entry in mc2.report(reset=True)}
+    layer.word_embeddings.register_forward_hook(lambda *_: None)  # it expects every token's row
+    assert_agree(results(), stock, tolerance=0)
+    assert not mc2.report()
