@@ -27,8 +27,10 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
         mindspeed.refuse_conflicts(layers)
         mindspeed.refuse_options(getattr(layer, "config", None))
         seen.add(type(layer))
-        # A torch.nn.Linear has no transfer to hide. A wrapper, such as another package's LoRA, calls what it holds.
-        if hasattr(layer, "config") and not isinstance(layer, Linear) and not any(map(_reaches_mc2, layer.modules())):
+        # A torch.nn.Linear is not split over the ranks, and the transfers of grouped experts are their MoE layer's.
+        has_no_transfer = isinstance(layer, Linear) or hasattr(layer, "num_gemms")
+        # A wrapper, such as another package's LoRA, calls what it holds.
+        if hasattr(layer, "config") and not has_no_transfer and not any(map(_reaches_mc2, layer.modules())):
             warn_once(
                 f"{type(layer).__name__} ({name}) is not one of Megatron's own linears, so it is not fused."
                 + advice(layer, parent)

@@ -17,6 +17,7 @@ from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, LinearOpti
 from mc2.core import patch_state
 from mc2.core.call import ParallelContext
 from mc2.core.config import current_settings
+from mc2.core.modules import home_of
 from mc2.layers import megatron_rules as rules
 from mc2.layers.hosts import describe
 from mc2.layers.run import NO_PARTS, parts_of
@@ -175,6 +176,6 @@ def _why_matmul_is_megatrons(layer: Any, x: Tensor, weight: Any, given: dict[str
 
 
 def _is_from(function: Any, package: str) -> bool:
-    """By its globals, because ``functools.wraps`` copies a name. mc2's own wrappers are seen through."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
+    """mc2's own wrappers are seen through."""
+    home = home_of(function)
     return _is_from(function.__wrapped__, package) if home == __name__ else home.startswith(package)

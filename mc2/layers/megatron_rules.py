@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.core import patch_state
+from mc2.core.modules import home_of
 from mc2.layers.fp8_rules import NothingToHide
 from mc2.layers.run import NO_PARTS, parts_of
 
@@ -176,7 +177,7 @@ def _is_megatrons(matmul: Any) -> bool:
     if matmul is None or type(matmul) is MethodType:
         is_own = matmul is None or getattr(matmul, "__globals__", None) is namespace
         return is_own and wrappers.items() <= namespace.items()
-    if _home(matmul) == _CHOOSES_BY_WEIGHT:
+    if home_of(matmul) == _CHOOSES_BY_WEIGHT:
         return beneath_ours(getattr(matmul, "__wrapped__", matmul)) is beneath_ours(wrappers.get(TRAINABLE))
     return matmul in wrappers.values()
 
@@ -211,7 +212,7 @@ def _why_changed(row_class: type, *passes: Any) -> str | None:
         return _UNALIGNED
     for function in passes:
         while function is not None:
-            home = _home(function)
+            home = home_of(function)
             if not home.startswith(("megatron.", "torch.", *_DISPENSABLE)):
                 return _QAT if ".qat." in home else f"{home or 'another package'} has changed Megatron's matmul"
             function = getattr(function, "__wrapped__", None)
@@ -220,14 +221,9 @@ def _why_changed(row_class: type, *passes: Any) -> str | None:
 
 def beneath_ours(function: Any) -> Any:
     """The function without the wrappers that mc2 has put around it."""
-    while _home(function).startswith("mc2."):
+    while home_of(function).startswith("mc2."):
         function = function.__wrapped__
     return function
-
-
-def _home(function: Any) -> str:
-    """wraps() copies ``__module__`` from the original, but a function's globals are its own."""
-    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def _is_set(value: Any) -> bool:

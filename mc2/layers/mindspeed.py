@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 
 from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE
 from mc2.core import patch_state
+from mc2.core.modules import home_of
 from mc2.layers import fp8_rules, megatron, mindspeed_lora
 from mc2.layers import megatron_rules as rules
 from mc2.layers.run import DISABLED, NO_PARTS, LayerCall, is_running, parts_of, run
@@ -132,7 +133,7 @@ def _linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, A
         return forward(layer, *args, **kwargs)
     call, bias = describe(layer), None if layer.skip_bias_add else layer.bias
     refusal = _own_feature(layer) or rules.shared_expert_refusal(layer) or rules.operand_refusal(weight, bias)
-    if getattr(forward, "__globals__", {}).get("__name__") != _LINEARS or given.keys() - {"input_", "weight"}:
+    if home_of(forward) != _LINEARS or given.keys() - {"input_", "weight"}:
         refusal = refusal or rules.REPLACED
     elif call.layout is LOCAL or layer.is_expert:
         refusal = refusal or rules.why_local(layer, call.group, False)

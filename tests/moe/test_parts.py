@@ -102,7 +102,7 @@ def test_the_base_keeps_its_names_and_checkpoints_and_takes_a_merge(tmp_path):
 def test_quantizing_frees_the_wide_weights_and_refuses_a_wide_checkpoint(kind):
     models.start(tp=1, ep=2)
     layer = moe.layer_of(base(kind)).requires_grad_(False)
-    wide = {name: value.clone() for name, value in layer.state_dict().items()}
+    wide = {name: value.clone() for name, value in layer.state_dict().items() if value is not None}
     storages = [weakref.ref(weight.untyped_storage()) for weight in layer.experts.parameters()]
     mc2.quantize(layer)
     gc.collect()
