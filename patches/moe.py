@@ -57,7 +57,7 @@ def _enter_experts(experts: Any) -> None:
     if grouped.is_grouped(experts):
         expert_linears.enter(experts)
     elif not hasattr(experts, "local_experts"):
-        warn_once(f"the experts stay in full precision, since mc2 does not know {type(experts).__name__}.")
+        warn_once(f"the experts are not cast to FP8: mc2 cannot run {type(experts).__name__} with its options.")
 
 
 def _routed(

@@ -10,6 +10,7 @@ from torch import Tensor
 from mc2.backends import scaled
 from mc2.backends.ascend_limits import vendor
 from mc2.backends.matmul import multiply
+from mc2.core.collectives import movable
 from mc2.core.eight_bit import Operand, Quantized, scaled_like, values_of
 
 _MOST_GROUPS, _MOST_FEATURES = 128, 65535
@@ -19,7 +20,7 @@ _MINDSPEEDS_ACCUMULATION = "mindspeed.ops.npu_groupmatmul_add"
 
 
 class Groups(NamedTuple):
-    counts: list[int]  # each expert's rows
+    counts: Sequence[int]  # each expert's rows
     ends: Tensor | None = None  # their running total, on the device, if the vendor's kernel is wanted
 
 
@@ -28,25 +29,29 @@ def product(x: Operand, matrices: Sequence[Any], groups: Groups, dtype: torch.dt
     width = matrices[0].shape[1]
     if not _takes_kernel(x, width, groups, dtype):
         out = values_of(x).new_empty(x.shape[0], width, dtype=dtype)
-        for rows, matrix, place in zip(_split(x, groups), matrices, out.split(groups.counts), strict=True):
+        for rows, matrix, place in zip(_split(x, groups), matrices, out.split([*groups.counts]), strict=True):
             multiply(rows, matrix, place)
         return out
     if isinstance(x, Quantized) and scaled.takes(x, matrices[0], dtype):
-        stacked = Quantized(*(torch.stack(each) for each in zip(*matrices, strict=True)))
+        values, scales = zip(*matrices, strict=True)
+        stacked = Quantized(torch.stack([*map(movable, values)]).view(values[0].dtype), torch.stack(scales))
         return _scaled_kernel(x, stacked, groups, dtype, group_type=0)
-    weights = [matrix.to(dtype) for matrix in matrices]
+    # A list of one counts as the stacked form, which must have three dimensions.
+    weights = [matrix.to(dtype) if len(matrices) > 1 else matrix.to(dtype)[None] for matrix in matrices]
     return vendor().npu_grouped_matmul([x.to(dtype)], weights, group_list=groups.ends, split_item=3, group_type=0)[0]
 
 
-def weight_gradients(x: Operand, grad: Operand, groups: Groups, dtype: torch.dtype) -> Tensor:
-    """``[experts, in, out]``, with zeros for an idle expert."""
+def weight_gradients(
+    x: Operand, grad: Operand, groups: Groups, dtype: torch.dtype, scaled_dtype: torch.dtype | None = None
+) -> Tensor:
+    """``[experts, in, out]``, with zeros for an idle expert. The FP8 kernel can give it in ``scaled_dtype``."""
     if not _takes_kernel(x, grad.shape[1], groups, dtype):
         out = values_of(x).new_empty(len(groups.counts), x.shape[1], grad.shape[1], dtype=dtype)
         for rows, grad_rows, place in zip(_split(x, groups), _split(grad, groups), out, strict=True):
             multiply(rows.t(), grad_rows, place)
         return out
     if isinstance(x, Quantized) and isinstance(grad, Quantized) and scaled.takes(x.t(), grad, dtype):
-        return _scaled_kernel(x.t(), grad, groups, dtype, group_type=2)
+        return _scaled_kernel(x.t(), grad, groups, scaled_dtype or dtype, group_type=2)
     operands = [x.to(dtype).t()], [grad.to(dtype)]
     return vendor().npu_grouped_matmul(*operands, group_list=groups.ends, split_item=3, group_type=2)[0]
 
@@ -58,11 +63,11 @@ def accumulate(x: Operand, grad: Operand, groups: Groups, dtype: torch.dtype, ma
     if extension and is_widened and _takes_kernel(x, grad.shape[1], groups, dtype):
         extension.npu_groupmatmul_add_fp32(x, grad, groups.ends, main_grad.flatten(0, 1))
     elif x.shape[0]:
-        main_grad.add_(weight_gradients(x, grad, groups, dtype))
+        main_grad.add_(weight_gradients(x, grad, groups, dtype, main_grad.dtype))
 
 
 def _split(x: Operand, groups: Groups) -> list[Operand]:
-    return [scaled_like(x, rows) for rows in values_of(x).split(groups.counts)]
+    return [scaled_like(x, rows) for rows in values_of(x).split([*groups.counts])]
 
 
 def _scaled_kernel(x: Quantized, w: Quantized, groups: Groups, dtype: torch.dtype, group_type: int) -> Tensor:

@@ -14,7 +14,7 @@ _SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") els
 
 
 def movable(tensor: Tensor) -> Tensor:
-    """A view for a transfer that does no sums, since few collective libraries move fp8."""
+    """A view for a transfer or a copy that does no sums. Few collective libraries move fp8, nor does an NPU's cat."""
     return tensor.view(torch.int8) if tensor.itemsize == 1 else tensor
 
 

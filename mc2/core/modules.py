@@ -15,11 +15,14 @@ def copy_with(module: Any, **attributes: Any) -> Any:
 
 def call_as(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call the module with another ``forward``. Its hooks run, and Megatron's DDP waits for the weights in one."""
+    earlier = vars(module).get("forward")
     vars(module)["forward"] = forward
     try:
         return Module.__call__(module, *args, **kwargs)
     finally:
         del vars(module)["forward"]
+        if earlier is not None:
+            vars(module)["forward"] = earlier
 
 
 def is_watched(module: Any) -> bool:

@@ -20,6 +20,8 @@ from mc2.layers.run import parts_of
 # Other subclasses of GroupedMLP make transfers of their own, or hold further weights.
 _ONE_MODULE = ("GroupedMLP", "MindSpeedGmmExperts", "MindSpeedTpExtendEpGmmExperts")
 _MINDSPEEDS_TE = "mindspeed.te.pytorch.module."
+# Options that act inside the experts' own matmuls, which mc2's would replace.
+_OWN_ARITHMETIC = ("qat_scheme", "fp8", "fp4", "delay_wgrad_compute")
 LINEARS = ("linear_fc1", "linear_fc2")
 
 _Fused = Sequence[FusedProduct | None]
@@ -45,10 +47,12 @@ class Bank(NamedTuple):
 
 def is_grouped(module: Any) -> bool:
     name = type(module).__name__
+    if name not in ("TEGroupedMLP", *_ONE_MODULE) or any(getattr(module.config, x, None) for x in _OWN_ARITHMETIC):
+        return False
     if name == "TEGroupedMLP":
         return type(module.linear_fc1).__module__.startswith(_MINDSPEEDS_TE)
     # One of MindSpeed's ignores this option.
-    return name in _ONE_MODULE and not (name == _ONE_MODULE[1] and module.config.moe_apply_probs_on_input)
+    return not (name == _ONE_MODULE[1] and module.config.moe_apply_probs_on_input)
 
 
 def needs_mc2(module: Any) -> bool:
@@ -56,9 +60,22 @@ def needs_mc2(module: Any) -> bool:
     return "local_experts" in module._modules or fp8_rules.is_on()
 
 
+class _Counts(Sequence[int]):
+    """Read only if they are needed: MindSpeed may keep them on the device, where the kernel takes them."""
+
+    def __init__(self, counts: Tensor) -> None:
+        self._length, self._read = len(counts), functools.cache(counts.tolist)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read()[index]
+
+
 def groups_of(counts: Tensor, device: torch.device) -> Groups:
     by_kernel = current_settings().wants_operators(device)
-    return Groups(counts.tolist(), counts.to(device, torch.int64).cumsum(0) if by_kernel else None)
+    return Groups(_Counts(counts), counts.to(device, torch.int64).cumsum(0) if by_kernel else None)
 
 
 def banks_of(module: Any) -> tuple[Bank, ...]:
@@ -126,6 +143,8 @@ class GroupedExperts:
 def _operands(module: Any, index: int, dtype: torch.dtype) -> tuple[Sequence[Operand], Tensor | None, Any]:
     """For one of the two linears: each expert's ``[in, out]``, where to add their gradients, and any LoRA update."""
     bank, layers = banks_of(module)[index], [getattr(x, LINEARS[index]) for x in getattr(module, "local_experts", ())]
+    for layer in layers:  # Megatron's DDP gathers a module's parameters in its pre-hook, and nothing else calls these
+        call_as(layer, lambda: None)
     adapter = next(filter(None, (parts_of(layer).adapter for layer in layers)), None)
     update = adapter and adapter.for_experts(layers, dtype)
     if layers and "weight" in layers[0]._parameters:
@@ -150,6 +169,7 @@ def _forward(module: Any, fc1: Any, fc2: Any, x: Tensor, probs: Tensor) -> tuple
     if not _recomputes_activation(module):
         return fc2(module.activation_func_with_probs(fc1(x)[0], probs))
     checkpoint = sys.modules["megatron.core.tensor_parallel.random"].CheckpointWithoutOutput()
+    checkpoint.fp8 = False  # 0.16 takes its default for true, and then asks TransformerEngine
     out = fc2(checkpoint.checkpoint(module.activation_func_with_probs, fc1(x)[0], probs))
     checkpoint.discard_output_and_register_recompute(out[0])
     return out

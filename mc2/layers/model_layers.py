@@ -77,7 +77,7 @@ def usable_linears(model: Model, caller: str) -> list[Linear]:
     holders = {linear.name.partition(".local_experts.")[0] for linear in linears}
     for name, module, _ in modules:
         if with_grouped and hasattr(module, "num_local_experts") and name.endswith("experts") and name not in holders:
-            warn_once(f"{caller} skips the experts, since it does not know {type(module).__name__}.")
+            warn_once(f"{caller} skips the experts: mc2 cannot run {type(module).__name__} with its options.")
     bases = (base for _, module, _ in modules for base in type(module).__mro__)
     if not linears and not any(base.__module__.startswith("megatron.") for base in bases):
         raise ValueError(

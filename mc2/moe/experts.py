@@ -36,17 +36,18 @@ class Experts:
     def __init__(self, module: Any) -> None:
         self._module, config = module, module.config
         self._grouped = grouped.GroupedExperts(module) if grouped.is_grouped(module) else None
+        self.is_grouped = self._grouped is not None
         self.top_k: int = config.moe_router_topk
         self.width: int = config.moe_ffn_hidden_size * (2 if config.gated_linear_unit else 1)
 
-    def trains(self) -> bool:
-        return any(parameter.requires_grad for parameter in self._module.parameters())
+    def trains(self) -> tuple[bool, bool]:
+        """Whether any of the first linears trains, and whether anything else does."""
+        names = [name for name, parameter in self._module.named_parameters() if parameter.requires_grad]
+        is_first = {"linear_fc1" in name or name == "weight1" for name in names}
+        return True in is_first, False in is_first
 
-    def obstacle(self) -> str | None:
-        """Why the vendor's operators cannot multiply by these experts."""
-        if not self._grouped:
-            return "the MoE operators take only grouped experts (--moe-grouped-gemm)"
-        return "the MoE operators take no adapters, and no eight bits" if grouped.needs_mc2(self._module) else None
+    def has_parts(self) -> bool:
+        return self.is_grouped and grouped.needs_mc2(self._module)
 
     def __call__(self, x: Tensor, probs: Tensor, chosen: slice, groups: Groups, *fused: Any) -> Tensor:
         if self._grouped:

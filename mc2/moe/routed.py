@@ -28,6 +28,13 @@ class ExpertGroups(NamedTuple):
     both: ProcessGroup | None = None
 
 
+class _Facts(NamedTuple):
+    """What may differ between the ranks, and decides which transfers they all must join."""
+
+    needs_gradient: tuple[bool, ...]  # the input, the probabilities, and the experts' two linears
+    has_parts: bool
+
+
 class _Indices(NamedTuple):
     """One stage's, on the device."""
 
@@ -64,11 +71,11 @@ def run(
     checked = checking.agree_if_due(call, parallel.settings)
     # The places that are set, sorted by expert. masked_select would wait for the device, and an NPU sorts only floats.
     places = routing_map.t().flatten().float().argsort(descending=True, stable=True)
-    trains = torch.is_grad_enabled() and (x.requires_grad or probs.requires_grad or experts.trains())
-    table, trains = _share_counts(routing_map, trains, groups.both or parallel.group, world)
-    obstacle = "the MoE operators take no expert tensor parallelism" if groups.tensor else experts.obstacle()
-    choice = all_to_all.choose(call, parallel, table, experts.top_k, obstacle, checked)
-    transfers = _Transfers(choice, groups.tensor, trains)
+    needs = (x.requires_grad, probs.requires_grad, *experts.trains())
+    mine = _Facts(tuple(need and torch.is_grad_enabled() for need in needs), experts.has_parts())
+    table, facts = _share_counts(routing_map, mine, groups.both or parallel.group, world)
+    choice = all_to_all.choose(call, parallel, table, experts.top_k, _obstacle(experts, groups, facts), checked)
+    transfers = _Transfers(choice, groups.tensor, trains=any(any(fact.needs_gradient) for fact in facts))
 
     plan = stages.cut(table, choice.plan)
     indices = _upload(table, plan, transfers.tp_rank, parallel.group.rank(), x.device)
@@ -100,13 +107,30 @@ def run(
     return out if shared is None else out + shared.view_as(out)
 
 
-def _share_counts(routing_map: Tensor, trains: bool, group: ProcessGroup, world: int) -> tuple[np.ndarray, bool]:
-    """The table, and whether any rank needs a backward pass. This is the layer's one wait for the device."""
-    mine = torch.nn.functional.pad(routing_map.sum(0), (0, 1), value=int(trains))
+def _share_counts(
+    routing_map: Tensor, facts: _Facts, group: ProcessGroup, world: int
+) -> tuple[np.ndarray, set[_Facts]]:
+    """The table, and the ranks' facts. This is the layer's one wait for the device."""
+    flags = (facts.has_parts, *facts.needs_gradient)
+    # As one number, because a list would need a copy to the device.
+    mine = torch.nn.functional.pad(routing_map.sum(0), (0, 1), value=sum(flag << i for i, flag in enumerate(flags)))
     everyone = mine.new_empty(group.size() * len(mine))
     collectives.all_gather(everyone, mine, group)
     counts = everyone.cpu().numpy().reshape(world, group.size() // world, -1).swapaxes(0, 1)
-    return counts[..., :-1].reshape(len(counts), world, world, -1), bool(counts[..., -1].any())
+    unpacked = ([bool(word >> i & 1) for i in range(len(flags))] for word in set(counts[..., -1].flat))
+    table = counts[..., :-1].reshape(len(counts), world, world, -1)
+    return table, {_Facts(tuple(needs), has_parts) for has_parts, *needs in unpacked}
+
+
+def _obstacle(experts: Experts, groups: ExpertGroups, facts: set[_Facts]) -> str | None:
+    """Why the layer's form keeps it from the vendor's operators. It is the same on every rank."""
+    if groups.tensor:
+        return "the MoE operators take no expert tensor parallelism"
+    if not experts.is_grouped:
+        return "the MoE operators take only grouped experts (--moe-grouped-gemm)"
+    if any(fact.has_parts for fact in facts):
+        return "the MoE operators take no adapters, and no eight bits"
+    return "the ranks differ in which gradients they need" if len(facts) > 1 else None
 
 
 def _upload(

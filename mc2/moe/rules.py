@@ -52,7 +52,9 @@ def refusal(layer: Any, settings: Settings) -> str | None:
     if type(dispatcher).__name__ not in _DISPATCHERS or hasattr(layer, "_inference_token_dispatcher"):
         return f"its dispatcher is {type(dispatcher).__name__}; mc2 takes --moe-token-dispatcher-type alltoall"
     skipped = (getattr(type(dispatcher), name) for name in _SKIPPED_METHODS if hasattr(dispatcher, name))
-    if home := _foreign_home(vars(layer).get("forward") or type(layer).forward, *skipped):
+    if "forward" in vars(layer):
+        return "the MoE layer has been given a forward of its own"
+    if home := _foreign_home(type(layer).forward, *skipped):
         return f"{home} has changed the MoE layer"
     if groups_of(layer, settings).parallel.group.size() == 1:
         return ONE_RANK

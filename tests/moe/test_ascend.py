@@ -38,6 +38,19 @@ def test_the_operators_give_stocks_results_and_bind_to_the_real_schemas(kind, ve
 
 
 @on_ranks(8, cpu_only=True)
+def test_what_only_one_rank_holds_or_trains_keeps_every_rank_from_the_operators():
+    layer, x = layer_within_the_limits("grouped")
+    mc2.enable(backend="ascend")
+    layer.requires_grad_(False).experts.weight1.requires_grad_(torch.distributed.get_rank() == 2)
+    with npu_double.installed(A3) as double:
+        moe.results(layer, x, needs_input=False)
+        assert {entry.reason for entry in mc2.report(reset=True)} == {"the ranks differ in which gradients they need"}
+        moe.results(mc2.lora.inject(layer, targets="5.linear_fc2"), x)
+        assert all("take no adapters" in entry.reason for entry in mc2.report()) and mc2.report()
+    assert not double.calls
+
+
+@on_ranks(8, cpu_only=True)
 def test_the_check_catches_an_operator_that_groups_rows_otherwise():
     layer, x = layer_within_the_limits("grouped")
     mc2.enable(backend="ascend", check=2)
@@ -46,13 +59,13 @@ def test_the_check_catches_an_operator_that_groups_rows_otherwise():
 
 
 @on_ranks(2, cpu_only=True)
-@pytest.mark.parametrize("kind", moe.KINDS[1:])
-def test_an_a2_multiplies_each_stage_by_the_grouped_kernel(kind):
+@pytest.mark.parametrize(("kind", "chunks"), [("grouped", 4), ("te", 2), ("te-stacked", 2)])
+def test_an_a2_multiplies_each_stage_by_the_grouped_kernel(kind, chunks):
     models.start(tp=1, ep=2)
     layer = moe.layer_of(moe.build(kind))
     moe.favour(layer, (0, 3))
     stock = moe.results(layer, x := moe.tokens(layer))
-    mc2.enable(backend="ascend", schedule="collective", chunks=2)
+    mc2.enable(backend="ascend", schedule="collective", chunks=chunks)
     with npu_double.installed(A2) as double:
         assert_agree(moe.results(layer, x), stock)
     assert double.kernels["grouped_matmul"] == (4 * 6 if torch.distributed.get_rank() == 0 else 0)

@@ -10,6 +10,7 @@ import mc2
 from mc2.autograd.grouped import grouped_linear
 from mc2.autograd.precision import FP8
 from mc2.backends.grouped import Groups
+from mc2.layers.grouped import groups_of
 from tests.support import in_fp8, models, moe, npu_double, strict_transport
 from tests.support.models import assert_agree
 from tests.support.pool import on_ranks
@@ -90,3 +91,24 @@ def test_an_overflow_in_backward_reaches_the_other_ranks_experts(bad):
     grad[0, 0, 0] = bad if dist.get_rank() == 0 else 1
     out.backward(grad)
     assert not layer.experts.local_experts[0].linear_fc1.weight.grad.isfinite().any()
+
+
+@on_ranks(2, cpu_only=True)
+def test_grouped_experts_with_arithmetic_of_their_own_keep_it():
+    models.start(tp=1, ep=2)
+    layer = moe.layer_of(moe.build("grouped"))
+    layer.config.qat_scheme = layer.experts.config.qat_scheme = "w4a16-mxfp4-moe-only"
+    stock = moe.results(layer, moe.tokens(layer))
+    mc2.enable(precision="fp8")
+    assert_agree(moe.results(layer, moe.tokens(layer)), stock, tolerance=0)
+
+
+def test_the_kernel_does_not_read_counts_that_are_on_the_device():
+    mc2.turbo_config.backend = "ascend"
+    x, weights = torch.ones(3, 4, dtype=torch.bfloat16), torch.ones(2, 4, 4, dtype=torch.bfloat16)
+    counts = torch.tensor([1, 2])
+    counts.tolist = lambda: pytest.fail("the host waited for the device")
+    with npu_double.installed(npu_double.ASCEND_950):
+        out = grouped_linear(x, weights.requires_grad_().unbind(), groups_of(counts, x.device), precision=FP8)
+        out.sum().backward()
+    assert weights.grad[:, 0, 0].tolist() == [1, 2]

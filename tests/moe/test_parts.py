@@ -82,6 +82,17 @@ def test_qlora_trains_alike_with_expert_tensor_parallelism_and_resumes_in_anothe
         assert_agree(losses(mc2.quantize(mc2.lora.load(base(kind), tmp_path / "adapter"), "fp8")), trained)
 
 
+@on_ranks(4, cpu_only=True)
+def test_the_adapters_are_gathered_when_megatron_overlaps_the_parameter_gather():
+    models.start(tp=1, ep=2)
+    mc2.enable()
+    early, late = (
+        Trainer(adapted("grouped"), overlap=True, distributed_optimizer=True, late_gather=late).run(range(3))
+        for late in (False, True)
+    )
+    assert_agree(late, early, tolerance=0)
+
+
 @on_ranks(2, cpu_only=True)
 def test_the_base_keeps_its_names_and_checkpoints_and_takes_a_merge(tmp_path):
     models.start(tp=1, ep=2)

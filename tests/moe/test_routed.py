@@ -98,6 +98,18 @@ def test_options_that_change_the_experts(kind):
 
 
 @on_ranks(2, cpu_only=True)
+def test_grouped_experts_recompute_their_activation_without_transformer_engine_and_a_given_forward_stays():
+    models.start(tp=1, ep=2)
+    layer = moe.layer_of(moe.build("grouped"))
+    stock = moe.results(layer, x := moe.tokens(layer))
+    mc2.enable()
+    layer.experts.activation_recompute = True
+    assert_agree(moe.results(layer, x), stock)
+    layer.forward = given = lambda x: "given"
+    assert (layer(x), layer.forward) == ("given", given)
+
+
+@on_ranks(2, cpu_only=True)
 def test_one_ranks_trainable_expert_brings_all_ranks_to_backward():
     """Stock Megatron would hang."""
     models.start(tp=1, ep=2)

@@ -45,7 +45,7 @@ class EightBitOperators:
             require(self.soc in (A2, A3) and x.dtype == w.dtype == torch.int8, "int8")
         require_scale(scale, (1,), (w.shape[1],))
         require_scale(pertoken_scale, (1,) if x.dtype in FP8 else (len(x),))
-        require(as_dtype(output_dtype) in _HALVES, "two fp32 scales give bf16 or fp16")
+        require(as_dtype(output_dtype) in (*_HALVES, *[torch.float32] * (x.dtype in FP8)), "output_dtype")
         self.kernels["quant_matmul"] += 1
         return (x.float() @ w.float() * scale * pertoken_scale[:, None]).to(as_dtype(output_dtype))
 

@@ -135,6 +135,9 @@ class Double(EightBitOperators, types.ModuleType):
             return [(out * scale).to(as_dtype(scaling["output_dtype"]))]
         require(group_list.dtype == torch.int64 and not is_on_host(group_list), "group_list")
         require(split_item in (2, 3) and len(weight) <= 128 and {w.dtype for w in weight} == {rows.dtype}, "weight")
+        require(
+            {w.dim() for w in weight} == {3 if len(weight) == 1 and group_type == 0 else 2}, "a weight's dimensions"
+        )
         require(all(w.is_contiguous() or w.mT.is_contiguous() for w in weight), "a weight is strided")
         require((rows.t() if group_type == 2 else rows).is_contiguous(), "x is transposed only for group_type 2")
         require(ends[-1] == rows.shape[group_type == 2] > 0, "the groups add up to the rows")
