@@ -55,12 +55,12 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
         if _adds_positions_to_a_shard(module) and type(words).forward is forward and takes(words, input_ids):
 
             def lookup(ids: Tensor) -> Tensor:
-                added = positions(position_ids).expand(*ids.shape, -1).transpose(0, 1)
-                return call_as(words, lambda ids: _fused(words, ids, added), ids)
+                return _fused(words, ids, positions(position_ids).expand(*ids.shape, -1).transpose(0, 1))
 
-            positions = module.position_embeddings
+            # Inside the call, so that DDP's hooks meet the two tables in the usual order.
+            positions, called = module.position_embeddings, functools.partial(call_as, words, lookup)
             module = copy_with(
-                module, word_embeddings=lookup, add_position_embedding=False, reduce_scatter_embeddings=True
+                module, word_embeddings=called, add_position_embedding=False, reduce_scatter_embeddings=True
             )
         return holders_stock(module, input_ids, position_ids, *args, **kwargs)
 
@@ -77,7 +77,9 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
 def _adds_positions_to_a_shard(module: Any) -> bool:
     keeps_shard = module.config.sequence_parallel and module.scatter_to_sequence_parallel
     adds_only_positions = module.add_position_embedding and module.tokentype_embeddings is None
-    return keeps_shard and adds_only_positions and not is_watched(module.word_embeddings)
+    if not (keeps_shard and adds_only_positions) or is_watched(words := module.word_embeddings):
+        return False
+    return all(table.dtype == words.weight.dtype for table in module.position_embeddings.parameters())
 
 
 def _is_plain(layers: ModuleType, layer: Any, ids: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""``--mc2-precision fp8`` at the model: its errors come before any layer runs, and the output layer is told apart."""
+"""``--mc2-precision fp8`` at the model: its errors come before any layer runs, and exempt linears are noted."""
 
 from contextlib import ExitStack
 from types import ModuleType
@@ -22,9 +22,7 @@ def _enter(stack: ExitStack, module: ModuleType) -> None:
 def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if fp8_rules.is_on():
         fp8_rules.refuse_rival(model.config)
-        scaled.require_fp8(next(model.parameters()).device)
-        for name, layer in model.named_children():  # of a model that was built before enable()
-            if name in ("output_layer", "lm_head"):
-                for linear in layer.modules():
-                    vars(linear).setdefault("mc2_name", name)
+        if (weight := next(model.parameters(), None)) is not None:  # a pipeline stage may be empty
+            scaled.require_fp8(weight.device)
+        fp8_rules.note_exempt_layers(model)
     return Module.__call__(model, *args, **kwargs)

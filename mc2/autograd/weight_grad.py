@@ -18,9 +18,9 @@ def weight_gradient(x: Operand, grad_output: Operand, fused_into: Tensor | None,
     with phase("weight_grad"):
         main_grad = getattr(fused_into, "main_grad", None)
         if isinstance(x, Quantized) and isinstance(grad_output, Quantized) and scaled.takes(grad_output.t(), x, dtype):
-            product = scaled.multiply(
-                grad_output.t(), x, x.scale.new_empty(grad_output.shape[1], x.shape[1], dtype=dtype)
-            )
+            precise = dtype if main_grad is None else main_grad.dtype  # a sum over tokens can overflow fp16
+            product = x.scale.new_empty(grad_output.shape[1], x.shape[1], dtype=precise)
+            scaled.multiply(grad_output.t(), x, product)
             if fused_into is None or main_grad is None:
                 return product
             main_grad.add_(product)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mc2.core.collectives import movable
+
 
 class Piece(NamedTuple):
     """Some rows of any tensor that has a row for each of the group's tokens. Above two ranks they lie apart."""
@@ -20,7 +22,9 @@ class Piece(NamedTuple):
         return whole[self.spans[0]] if len(self.spans) == 1 else None
 
     def read(self, whole: Tensor) -> Tensor:
-        return whole[self.spans[0]] if len(self.spans) == 1 else torch.cat([whole[span] for span in self.spans])
+        if len(self.spans) == 1:
+            return whole[self.spans[0]]
+        return torch.cat([movable(whole)[span] for span in self.spans]).view(whole.dtype)
 
     def write(self, whole: Tensor, fill: Callable[[Tensor], object]) -> None:
         """Have ``fill`` compute the rows into one block of memory, which is their own place where possible."""
@@ -31,8 +35,8 @@ class Piece(NamedTuple):
         self.copy(whole, rows)
 
     def copy(self, whole: Tensor, rows: Tensor) -> None:
-        places = [whole[span] for span in self.spans]
-        torch._foreach_copy_(places, rows.split_with_sizes([len(place) for place in places]))
+        places = [movable(whole)[span] for span in self.spans]
+        torch._foreach_copy_(places, movable(rows).split_with_sizes([len(place) for place in places]))
 
 
 Consume = Callable[[Piece, Tensor, Sequence[Tensor]], object]

@@ -29,8 +29,11 @@ def cast_rows(matrix: Tensor, dtype: torch.dtype) -> Quantized:
 
 
 def scaled(x: Tensor, dtype: torch.dtype, scale: Tensor) -> Quantized:
-    # fp16 could not hold the scale. No clamp is needed, since a value up to 3% too large still rounds to the largest.
-    return Quantized(((x.float() if x.dtype == torch.float16 else x) / scale).to(dtype), scale)
+    if x.dtype == torch.float16:  # it could not hold the scale, nor a value that rounds up to 65,536
+        most = 2.0**16 * (1 - torch.finfo(dtype).eps / 2)
+        x = x.float().clamp_(-most, most)
+    # No other clamp is needed, since a value up to 3% too large still rounds to the largest.
+    return Quantized((x / scale).to(dtype), scale)
 
 
 def _largest(x: Tensor, dim: int | None) -> Tensor:

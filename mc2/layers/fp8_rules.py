@@ -5,8 +5,8 @@ from typing import Any
 from mc2.core import patch_state
 from mc2.core.config import current_settings
 
-# The last is what peft calls an adapter's factors, which on Megatron are parallel linears themselves.
-_IN_FULL_PRECISION = ("output_layer", "lm_head", "default")
+# peft's factors are parallel linears themselves, on Megatron.
+_EXEMPT = {"output_layer", "lm_head", "lora_A", "lora_B"}
 
 
 class NothingToHide(str):
@@ -17,8 +17,19 @@ def is_on() -> bool:
     return current_settings().precision == "fp8" and patch_state.undo is not None
 
 
+def note_exempt_layers(model: Any) -> None:
+    """A layer cannot tell where in a model it lies, and one that was built before ``enable()`` has no name."""
+    if not vars(model).get("mc2_exempt_noted"):
+        model.mc2_exempt_noted = True
+        for path, module in model.named_modules():
+            if _EXEMPT.intersection(path.split(".")):
+                module.mc2_exempt = True
+
+
 def covers(layer: Any) -> bool:
-    if layer is None or not is_on() or layer.weight is None or vars(layer).get("mc2_name") in _IN_FULL_PRECISION:
+    if layer is None or not is_on() or layer.weight is None:
+        return False
+    if vars(layer).get("mc2_exempt") or vars(layer).get("mc2_name") in _EXEMPT:
         return False
     refuse_rival(layer.config)
     return True

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import itertools
 import math
 from unittest import mock
@@ -11,7 +12,9 @@ import torch
 import torch.distributed as dist
 
 import mc2
-from mc2.backends import scaled
+from mc2.autograd.weight_grad import weight_gradient
+from mc2.backends import grouped, scaled
+from mc2.backends.pieces import piece_of
 from mc2.core import fp8
 from tests.support import in_fp8, mindspeed_double, models, npu_double, strict_transport
 from tests.support.layers import layer_of
@@ -194,7 +197,7 @@ def test_an_untied_output_layer_adapters_and_eight_bit_weights_keep_their_own_pr
     models.gradients(model, models.tokens())
     found = {(e.layer, e.dtype) for e in mc2.report() if e.direction == "forward" and "matmul" in e.operation}
     linears = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
-    assert found == {("output_layer", "float32"), *itertools.product(linears, ("float32 as int8", "float32 as e4m3"))}
+    assert found == {("", "float32"), *itertools.product(linears, ("float32 as int8", "float32 as e4m3"))}
 
 
 @on_ranks(2, cpu_only=True)
@@ -213,3 +216,48 @@ def test_a_job_that_cannot_train_in_fp8_is_told_before_any_layer_runs():
     for flags, message in (({"use_mc2": True, "fp8": "e4m3"}, "--fp8-format both"), ({}, "Add --use-mc2")):
         with pytest.raises(ValueError, match=message):
             mc2.initialize_cfg_from_args(argparse.Namespace(mc2_precision="fp8", **flags))
+
+
+def test_fp16s_largest_values_stay_finite_and_its_infinity_does_not():
+    x = torch.tensor([[65504.0, -63488.0, 61440.0]], dtype=torch.float16)
+    for narrow, most in ((fp8.VALUES, 61440), (fp8.GRADIENTS, 57344)):
+        assert fp8.cast(x, narrow).to(torch.float16).tolist() == [[most, -most, most]]
+        assert fp8.cast(x * 2, narrow).to(torch.float16).isnan().all()
+
+
+def test_the_kernels_add_to_main_grad_without_rounding_to_fp16():
+    x, grad = (
+        fp8.cast(torch.full((4096, 16), value), narrow) for value, narrow in ((1.0, fp8.VALUES), (32.0, fp8.GRADIENTS))
+    )
+    weight, groups = torch.zeros(16, 16), grouped.Groups([4096], torch.tensor([4096]))
+    weight.main_grad = torch.zeros(16, 16)
+    mc2.turbo_config.backend = "ascend"
+    with npu_double.installed(npu_double.ASCEND_950) as double, npu_double.behind_real_schemas(double, "2.13.0"):
+        weight_gradient(x, grad, weight, torch.float16)
+        grouped.accumulate(x, grad, groups, torch.float16, weight.main_grad[None])
+    assert (double.kernels["quant_matmul"], double.kernels["fp8 grouped_matmul"]) == (1, 1)
+    assert weight.main_grad.unique().tolist() == [2 * 4096 * 32]
+
+
+def test_scattered_fp8_rows_are_joined_without_an_fp8_cat():
+    """CANN documents none."""
+    whole = torch.arange(6.0)[:, None].to(fp8.VALUES)
+    with mock.patch.object(torch, "cat", wraps=torch.cat) as cat:
+        assert piece_of((0, 1), (4, 2)).read(whole).float().flatten().tolist() == [0, 4, 5]
+    assert cat.call_args.args[0][0].dtype == torch.int8
+
+
+@on_ranks(2)
+def test_an_empty_stage_runs_and_factors_of_any_name_stay_in_full_precision():
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+
+    case = Fp8Case("column")
+    model = object.__new__(LanguageModule)
+    torch.nn.Module.__init__(model)
+    model.config, model.forward = case.layer.config, lambda: "ran"
+    mc2.enable(precision="fp8")
+    assert copy.copy(model)() == "ran"
+    model.lora_A = torch.nn.ModuleDict({"mine": case.layer})
+    model()
+    case.results()
+    assert {entry.dtype for entry in mc2.report()} == {"float32"}

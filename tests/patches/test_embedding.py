@@ -110,3 +110,17 @@ def test_learned_positions_are_added_to_the_shard_and_get_their_whole_gradient(d
     layer.word_embeddings.register_forward_hook(lambda *_: None)  # it expects every token's row
     assert_agree(results(), stock, tolerance=0)
     assert not mc2.report()
+
+
+@on_ranks(2)
+def test_the_tables_are_met_in_megatrons_order_and_an_fp32_one_keeps_its_precision():
+    models.start()
+    layer, met = models.build(dtype=torch.bfloat16).embedding, []
+    ids, positions = models.tokens()[:, :8], torch.arange(8, device=device())[None]
+    for table in (layer.word_embeddings, layer.position_embeddings):
+        table.register_forward_pre_hook(lambda table, _: met.append(table))  # as DDP's wait for the weights is
+    mc2.enable()
+    layer(ids, positions)
+    assert mc2.report() and met == [layer.word_embeddings, layer.position_embeddings]
+    layer.position_embeddings.float()
+    assert layer(ids, positions).dtype == torch.float32
