@@ -24,7 +24,7 @@ def config_for(hidden: int, width: int, local_experts: int, dtype: torch.dtype) 
     has_kernels = hasattr(experts, "GroupedMLP") and experts.gg.grouped_gemm_is_available()  # MindSpeed's, on an NPU
     return gpt.transformer_config(
         hidden,
-        hidden // 32,
+        world * max(1, hidden // (32 * world)),
         2,
         dtype,
         num_moe_experts=local_experts * world,

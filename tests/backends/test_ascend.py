@@ -143,7 +143,7 @@ def test_auto_on_an_npu_at_sizes_too_large_to_run(soc, op, world, rows, k, n, ba
     ):
         plan, _ = dispatch.choose(call, Settings())
     assert plan.backend == backend
-    assert backend != "pipelined" or plan.schedule == "collective"
+    assert backend != "pipelined" or plan.schedule == ("chunked" if op == SCATTER and world > 8 else "collective")
 
 
 @on_ranks(4, cpu_only=True)

@@ -41,7 +41,7 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path):
         assert f"{case['name']}: {case['shape']}" in result.stdout
         paths = [figures["path"] for figures in case["contenders"].values()]
         assert re.fullmatch(
-            r"(torch,torch \([a-z, -]+\),)?megatron,.+,pipelined \(collective .*x4\),.+", ",".join(paths)
+            r"(torch,torch \([a-z, -]+\),)?megatron,.+,pipelined \(chunked .*x4.*\),.+", ",".join(paths)
         )
         assert all(f"  {path}\n" in result.stdout for path in paths)
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
