@@ -12,7 +12,8 @@ MC2 = [sys.executable, "-m", "mc2"]
 
 
 def start(command, path=(), **environment):
-    python_path = os.pathsep.join(filter(None, [*map(str, path), str(ROOT), os.environ.get("PYTHONPATH")]))
+    folders = [*path, ROOT, os.environ.get("PYTHONPATH"), ROOT / "tests/support/quick_start"]
+    python_path = os.pathsep.join(map(str, filter(None, folders)))
     return subprocess.Popen(
         list(map(str, command)),
         env={**os.environ, "PYTHONPATH": python_path, **environment},

@@ -88,7 +88,9 @@ def config(dtype=torch.float32, **options):
 def build(family="gpt", seed=0, spec=None, tied=False, **options):
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.enums import ModelType
+    from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
+    MoEAuxLossAutoScaler.main_loss_backward_scale = None  # it keeps the shape of the first that it is given
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
     settings = config(**{**FAMILIES[family], **options})

@@ -61,9 +61,7 @@ def build(kind="sequential", dtype=torch.float32, **options):
     """A GPT of one layer, whose MoE is ``layer_of(model)``. Each rank's experts are its own."""
     from megatron.core import parallel_state
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
-    MoEAuxLossAutoScaler.main_loss_backward_scale = None  # 0.12 keeps the shape of the first that it is given
     options = {**OPTIONS, "num_layers": 1, "moe_shared_expert_intermediate_size": None, **options}
     spec = get_gpt_layer_local_spec(options["num_moe_experts"])
     use_kind(spec.submodules.mlp, kind)
