@@ -1,7 +1,16 @@
+import os
+
 import pytest
 
 import mc2
 from tests.support.pool import close_pools
+
+
+def pytest_configure():
+    # gloo's thread spins on a lock whose holder it has just preempted, which triples the time of a small collective
+    # where cores are few. Under this policy, which the ranks inherit, a thread that wakes does not preempt.
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(items):

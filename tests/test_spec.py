@@ -117,6 +117,7 @@ def test_each_layer_saves_two_shards_less_than_the_local_spec(family):
     assert local - ours == 2 * 2 * shard
 
 
+@pytest.mark.slow
 @on_ranks(4)
 @pytest.mark.parametrize(("writer", "saved_at", "loaded_at"), [(0, 2, 4), (1, 4, 2)])
 def test_a_checkpoint_moves_between_the_specs_and_across_sizes(writer, saved_at, loaded_at, tmp_path):

@@ -51,6 +51,7 @@ def test_the_linears_compile_whole_forward_and_backward(kind, trains, rows, reco
     assert paths() == {"pipelined"}
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_default_compiler_runs_both_layers():
     column, row = Case("column"), Case("row")

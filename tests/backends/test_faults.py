@@ -36,6 +36,7 @@ def lose_a_rank(kind, schedule, frozen_solid):
         case.forward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "schedule", "frozen_solid"),
     [(kind, schedule, False) for kind in ("column", "row") for schedule in ("direct", "collective")]
@@ -120,6 +121,7 @@ def test_groups_can_be_destroyed_and_made_again(tmp_path):
         assert gone() is None
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_memory_is_flat_over_2000_steps_of_changing_length():
     up, down = (torch.ones(4, 4, device=device(), requires_grad=True) for _ in range(2))

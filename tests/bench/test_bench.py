@@ -19,6 +19,7 @@ from tests.support.pool import on_ranks
 QUICK = [*MC2, "bench", "--device", "cpu", "--repeats", "2", "--shape", "32x16x8"]
 
 
+@pytest.mark.slow
 def test_bench_writes_a_table_json_and_a_chart(tmp_path):
     outputs = ["--json=~/results.json", "--chart=~/chart.png"]
     cases = ["--cases", "ops", "layers", "step", "--seq-length", "2"]
@@ -47,6 +48,7 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_each_further_case_has_its_own_yardstick():
     result = succeeded(run([*QUICK, "--cases", "lora", "all-reduce", "uneven", "quantized", "fp8", "moe"]))
     assert "MoE layer, one expert a rank" in result.stdout
@@ -94,6 +96,7 @@ def test_an_output_that_is_no_regular_file_is_refused_before_the_ranks_start(tmp
     assert "Name a regular file" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_link_limits_only_a_private_loopback():
     with pytest.raises(RuntimeError, match="not in a private network namespace"):
         link.set_rate(1e9)

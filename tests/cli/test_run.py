@@ -34,6 +34,7 @@ def test_the_flag_fuses_a_script_that_has_never_heard_of_it(tmp_path):
     assert re.search(r"all_gather_matmul 256x128x192 .*\)\s+4\s", fused.stdout)  # two layers, two steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "flags", "message"),
     [
@@ -47,6 +48,7 @@ def test_a_job_that_cannot_be_fused_is_told_the_mend(world, flags, message):
     assert re.search(message, result.stderr)
 
 
+@pytest.mark.slow
 def test_a_script_keeps_its_arguments_folder_and_exit_status_and_its_child_stays_light(tmp_path):
     (tmp_path / "neighbour.py").write_text("")
     script = tmp_path / "my script.py"
@@ -109,6 +111,7 @@ def test_the_version_needs_no_installation(capsys):
     assert capsys.readouterr().out == f"mc2 {mc2.__version__}\n"
 
 
+@pytest.mark.slow
 def test_importing_and_enabling_mc2_leave_torch_alone():
     program = (
         "import sys, torch; before = torch.cuda.current_device, torch.empty\n"

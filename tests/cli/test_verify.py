@@ -53,12 +53,14 @@ def test_verify_reaches_every_operator_of_an_a2_and_the_fallback(broken_mindspee
     assert max(map(len, output.splitlines())) <= 110
 
 
+@pytest.mark.slow
 def test_verify_loads_mindspeed_before_megatron_and_keeps_its_flags_from_it(broken_mindspeed):
     result = run([*MC2, "verify", "--ranks", "2"], path=[npu_double.PATH, broken_mindspeed])
     assert result.returncode == 1
     assert re.search(r"ImportError: flags \[\], Megatron first: False\n.*add --no-mindspeed", result.stderr)
 
 
+@pytest.mark.slow
 def test_verify_joins_torchruns_ranks_and_fails_when_nothing_is_fused():
     results = run_as_ranks(2, [*VERIFY, "--steps", "1", "--seq-length", "8", "--mc2-backend", "reference"])
     assert [result.returncode for result in results] == [1, 1]
@@ -67,12 +69,14 @@ def test_verify_joins_torchruns_ranks_and_fails_when_nothing_is_fused():
     assert results[1].stdout == ""
 
 
+@pytest.mark.slow
 def test_an_error_on_every_rank_is_printed_once():
-    result = run([*VERIFY, "--ranks", "4", "--seq-length", "30"])
+    result = run([*VERIFY, "--seq-length", "31"])
     assert result.returncode == 1
-    assert re.fullmatch(r"mc2 verify: rank \d failed: .* is 30. With TP=4, make it a multiple of 4.\n", result.stderr)
+    assert re.fullmatch(r"mc2 verify: rank \d failed: .* is 31. With TP=2, make it a multiple of 2.\n", result.stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "victim", "signal_", "status", "cause"),
     [

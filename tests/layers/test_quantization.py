@@ -255,6 +255,7 @@ def test_the_state_dict_saves_and_loads_and_a_mismatch_is_an_error(bits, tmp_pat
             model.load_state_dict({k: v for k, v in state.items() if not k.endswith(ending)}, strict=False)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_a_sharded_checkpoint_moves_across_sizes(tmp_path):
     def dequantized(model):

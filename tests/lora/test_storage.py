@@ -239,6 +239,7 @@ print("resumed")
 """
 
 
+@pytest.mark.slow
 def test_the_flags_start_from_a_base_checkpoint_and_resume(tmp_path):
     (tmp_path / "job.py").write_text("if __name__ == '__main__':" + textwrap.indent(JOB, "    "))
     folders = [tmp_path / "base", tmp_path / "tuned"]

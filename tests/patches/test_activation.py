@@ -44,6 +44,7 @@ print(json.dumps(results))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 def test_ray_actors_are_fused_by_the_setup_hook(tmp_path):
     # Without this file Ray asks the clouds' metadata servers where it runs, even with its usage statistics off.

@@ -50,6 +50,7 @@ def test_expert_parallel_training_agrees_with_stock(family):
     compare(family, fused_only={"gradient_accumulation_fusion": True})
 
 
+@pytest.mark.slow
 @on_ranks(2, 4, cpu_only=True)
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_bf16_is_as_close_to_float64_as_stock_is(family):

@@ -101,6 +101,7 @@ def test_a_plan_written_for_pytorchs_default_layouts_is_told_the_difference():
         down(up(own_input(2, 3, 8)).view(2, 3, -1))  # as attention reshapes
 
 
+@pytest.mark.slow
 def test_the_example_runs_without_importing_megatron():
     program = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__'); "
     program += "assert 'megatron' not in sys.modules"
