@@ -21,6 +21,7 @@ if __name__ == "torch_npu":
     npu_mm_reduce_scatter_base = double.npu_mm_reduce_scatter_base
     npu_mm_all_reduce_base = double.npu_mm_all_reduce_base
     npu_alltoallv_gmm, npu_gmm_alltoallv = double.npu_alltoallv_gmm, double.npu_gmm_alltoallv
+    npu_grouped_matmul = double.npu_grouped_matmul
     npu_dynamic_quant, npu_quant_matmul = double.npu_dynamic_quant, double.npu_quant_matmul
     npu_all_gather_quant_mm = double.npu_all_gather_quant_mm
     npu_quant_mm_reduce_scatter = double.npu_quant_mm_reduce_scatter
