@@ -6,10 +6,12 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.support import hf_models, models
 from tests.support.commands import ROOT, run, succeeded
 from tests.support.pool import run_on
+from tests.support.quantized import rounded
 
 pytestmark = hf_models.needs_hf
 EXAMPLES = ROOT / "examples"
@@ -118,7 +120,7 @@ def test_the_examples_loss_is_pefts_under_tensor_or_data_parallelism(world, base
     theirs, losses = hf_models.theirs(base, tmp_path / "out"), []
     for tokens, is_learnt in (map(torch.tensor, x) for x in sequences):
         logits = theirs(tokens[None, :-1]).logits[0]
-        losses.append(torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")[is_learnt[1:]])
+        losses.append(F.cross_entropy(logits, tokens[1:], reduction="none")[is_learnt[1:]])
     assert found[0] == pytest.approx(found[1], abs=1e-3)
     assert found[1][1] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
     assert found[1][1] < found[1][0]
@@ -142,9 +144,32 @@ def test_one_command_lowers_the_held_out_loss_and_resumes(tmp_path):
     assert last < after < before
 
 
+@torch.no_grad()
+def their_perplexity(sequences, bits, ranks):
+    """transformers' model, with the weights and inputs rounded as docs/quantization.md says."""
+    model = hf_models.theirs(hf_models.PRETRAINED)
+    for name, layer in model.model.layers.named_modules():
+        if bits == "fp32" or not isinstance(layer, torch.nn.Linear):
+            continue
+        layer.weight.copy_(rounded(layer.weight, bits))
+        parts = ranks if name.endswith(("o_proj", "down_proj")) else 1
+        if bits == "int8" or parts == 1:
+            layer.register_forward_pre_hook(
+                lambda _, x, parts=parts: torch.cat([rounded(p, bits) for p in x[0].chunk(parts, -1)], -1).float()
+            )
+    tokens = (torch.tensor(x.tokens) for x in sequences)
+    losses = [F.cross_entropy(model(x[None, :-1]).logits[0], x[1:], reduction="none") for x in tokens]
+    return torch.cat(losses).mean().exp().item()
+
+
 @hf_models.pretrained
-def test_quantized_perplexity_stays_near_fp32s():
+def test_quantized_perplexity_is_that_of_transformers_on_rounded_values():
+    from transformers import AutoTokenizer
+
     command = [sys.executable, EXAMPLES / "quantize.py", "--model", hf_models.PRETRAINED, "--ranks", "3"]
-    found = dict(re.findall(r"(\w+): perplexity (\S+)", succeeded(run([*command, "--held-out", "8"])).stdout))
-    assert 0 < abs(float(found["int8"]) / float(found["fp32"]) - 1) <= 0.01
-    assert 0 < abs(float(found["fp8"]) / float(found["fp32"]) - 1) <= 0.02
+    found = dict(re.findall(r"(\w+): perplexity (\S+)", succeeded(run(command)).stdout))
+    held_out = read(None, AutoTokenizer.from_pretrained(hf_models.PRETRAINED), 128)[-64:]
+    assert len(set(found.values())) == 3
+    # A sum in another order flips some roundings, and each flip leads to more. Fewer tokens would be too noisy.
+    for bits, tolerance in {"fp32": 1e-4, "int8": 0.007, "fp8": 0.007}.items():
+        assert float(found[bits]) == pytest.approx(their_perplexity(held_out, bits, 3), rel=tolerance)
