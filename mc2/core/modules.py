@@ -33,4 +33,7 @@ def is_watched(module: Any) -> bool:
 
 def home_of(function: Any) -> str:
     """The module that defines a function. ``functools.wraps`` copies ``__module__``, but not the globals."""
-    return getattr(function, "__globals__", {}).get("__name__", "")
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    if home == "megatron.core.utils" and hasattr(function, "__wrapped__"):  # its decorators only profile or warn
+        return home_of(function.__wrapped__)
+    return home

@@ -185,11 +185,11 @@ def test_a_row_forward_that_reads_an_unknown_switch_goes_to_megatron_when_it_is_
         )
 
     case = Case("row", group=models.start())
-    layer = layer_of(case)
     future = type(forward)(forward.__code__, vars(layers))
     with mock.patch.object(layers.RowParallelLinear, "forward", future), contextlib.ExitStack() as stack:
         stack.callback(mc2.disable)
         mc2.enable()
+        layer = layer_of(case)  # only now, since a layer of 0.12 keeps its matmul until its own forward renews it
         layer.novelty = False
         case.check(layer(case.x)[0])
         layer.novelty = "on"
