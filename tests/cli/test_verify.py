@@ -71,9 +71,9 @@ def test_verify_joins_torchruns_ranks_and_fails_when_nothing_is_fused():
 
 @pytest.mark.slow
 def test_an_error_on_every_rank_is_printed_once():
-    result = run([*VERIFY, "--seq-length", "31"])
+    result = run([*VERIFY, "--ranks", "4", "--seq-length", "30"])
     assert result.returncode == 1
-    assert re.fullmatch(r"mc2 verify: rank \d failed: .* is 31. With TP=2, make it a multiple of 2.\n", result.stderr)
+    assert re.fullmatch(r"mc2 verify: rank \d failed: .* is 30. With TP=4, make it a multiple of 4.\n", result.stderr)
 
 
 @pytest.mark.slow
