@@ -6,10 +6,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from mc2.core.call import ASCEND, REFERENCE, BackendPlan
+from mc2.core.call import ALL_REDUCE, ASCEND, REFERENCE, BackendPlan
 from mc2.core.files import check_regular, replacing
 
-VERSION = 1
+VERSION = 2
 
 
 def read(path: Path, machine: str, shape: str) -> BackendPlan | None:
@@ -36,20 +36,34 @@ def _load(path: Path) -> dict[str, Any]:
         document: Any = json.loads(content) if content.strip() else {"version": VERSION, "plans": {}}
         if type(document["version"]) is not int:
             raise ValueError(f"the version must be a whole number, not {document['version']!r}")
-        if document["version"] == VERSION:
+        if document["version"] in (1, VERSION):
             for shapes in document["plans"].values():
-                for entry in shapes.values():
+                for shape, entry in shapes.items():
                     _plan(entry)
-            return document
+                    if document["version"] == 1:
+                        _upgrade(shape, entry)
+            return document | {"version": VERSION}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(
             f"the tuning file {path} is damaged or unreadable ({type(error).__name__}: {error}). "
             "Repair it, delete it to tune afresh, or name another file."
         ) from error
     raise ValueError(
-        f"the tuning file {path} has format version {document['version']!r}, and this mc2 reads version {VERSION}. "
+        f"the tuning file {path} has format version {document['version']!r}, and this mc2 reads 1 to {VERSION}. "
         "Upgrade mc2, or name another file."
     )
+
+
+def _upgrade(shape: str, entry: dict[str, Any]) -> None:
+    """Early releases said ``collective`` for today's ``chunked``. One version 1 file can hold both meanings.
+
+    Later releases timed both schedules, except for an all-reduce, where they are the same.
+    """
+    timings = entry.get("milliseconds") or {}
+    timed = " ".join(timings)
+    if "collective" in timed and "chunked" not in timed and not shape.startswith(ALL_REDUCE):
+        entry["schedule"] = entry["schedule"].replace("collective", "chunked")
+        entry["milliseconds"] = {plan.replace("collective", "chunked"): ms for plan, ms in timings.items()}
 
 
 def _plan(entry: dict[str, Any]) -> BackendPlan:

@@ -102,10 +102,36 @@ def test_version_1_opens_as_any_editor_saves_it(encoding, tmp_path):
     assert plan_file.read(tmp_path / "p.json", MACHINE, SHAPE) == BackendPlan("pipelined", "collective", 2)
 
 
+def test_version_1_keeps_the_schedule_that_won_in_either_meaning_of_collective(tmp_path):
+    def entry(*timed):
+        timings = {f"pipelined ({schedule} x2)": 1.0 + index for index, schedule in enumerate(timed)}
+        return {"backend": "pipelined", "schedule": timed[0], "chunks": 2, "milliseconds": timings}
+
+    cases = {  # what is stored, and what it means
+        "all_gather_matmul early": (entry("collective", "direct"), entry("chunked", "direct")),
+        "matmul_reduce_scatter early": (entry("direct", "collective"), entry("direct", "chunked")),
+        "all_gather_matmul late": (entry("collective", "chunked"),) * 2,
+        "matmul_all_reduce either": (entry("collective", "direct"),) * 2,
+    }
+    stored, meant = ({shape: case[index] for shape, case in cases.items()} for index in (0, 1))
+    file = tmp_path / "p.json"
+    file.write_text(json.dumps({"version": 1, "plans": {MACHINE: stored}}))
+    for shape in cases:
+        assert plan_file.read(file, MACHINE, shape).schedule == meant[shape]["schedule"]
+
+    new = BackendPlan("pipelined", "collective", 2)
+    plan_file.add(file, "another", SHAPE, new, {str(new): 1.0})
+    assert json.loads(file.read_text()) == {
+        "version": 2,
+        "plans": {MACHINE: meant, "another": {SHAPE: entry("collective")}},
+    }
+    assert plan_file.read(file, "another", SHAPE) == new
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version 2"),
+        ('"version": 1', '"version": 3', "format version 3"),
         ('"chunks": 2', '"chunks": 0', "damaged"),
         ('"collective"', '"ring"', "damaged"),
         ('"plans"', '"other"', "damaged"),
