@@ -2,8 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Optional, Sequence  # noqa: UP035
 
 import torch
 from torch import Tensor
@@ -16,9 +15,11 @@ from mc2.core.call import ParallelContext
 from mc2.core.config import Settings, turbo_config
 from mc2.ops.operands import checked_operands
 
+_Sizes = Optional[Sequence[int]]  # noqa: UP045  torch 2.6 infers an operator's schema only from typing's names
+
 
 def linear(
-    is_column: bool, x: Tensor, weight: Tensor, bias: Tensor | None, group: ProcessGroup, sizes: Sequence[int] | None
+    is_column: bool, x: Tensor, weight: Tensor, bias: Tensor | None, group: ProcessGroup, sizes: _Sizes
 ) -> Tensor:
     x, w = checked_operands(x, weight.t(), bias)
     keep = is_column and w.requires_grad and torch.is_grad_enabled() and not turbo_config.all_gather_recomputation
@@ -29,7 +30,7 @@ def linear(
     return out if bias is None else out + bias.to(out.dtype)
 
 
-def _options(is_column: bool, group: Any, settings: str, sizes: Sequence[int] | None) -> LinearOptions:
+def _options(is_column: bool, group: Any, settings: str, sizes: _Sizes) -> LinearOptions:
     parallel = ParallelContext(_resolve_process_group(group), _parse(settings), None if sizes is None else tuple(sizes))
     return LinearOptions(COLUMN if is_column else ROW, parallel)
 
@@ -41,7 +42,7 @@ def _parse(settings: str) -> Settings:
 
 @torch.library.custom_op("mc2::linear", mutates_args=())
 def _forward(
-    x: Tensor, weight: Tensor, is_column: bool, keep: bool, group: str, settings: str, sizes: Sequence[int] | None
+    x: Tensor, weight: Tensor, is_column: bool, keep: bool, group: str, settings: str, sizes: _Sizes
 ) -> tuple[Tensor, Tensor]:
     """The output, and the gathered input or an empty tensor."""
     out, gathered, _ = passes.forward(x, weight.t(), None, _options(is_column, group, settings, sizes), (), keep)
@@ -55,13 +56,13 @@ def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
 
 @_forward.register_fake
 def _forward_shapes(
-    x: Tensor, weight: Tensor, is_column: bool, keep: bool, group: Any, settings: str, sizes: Sequence[int] | None
+    x: Tensor, weight: Tensor, is_column: bool, keep: bool, group: Any, settings: str, sizes: _Sizes
 ) -> tuple[Tensor, Tensor]:
     out = _result_like(x, weight.shape[0], is_column, group, sizes)
     return out, x.new_empty(out.shape[:-1].numel(), x.shape[-1]) if keep else x.new_empty(0)
 
 
-def _result_like(x: Tensor, features: int, gathers: bool, name: Any, sizes: Sequence[int] | None) -> Tensor:
+def _result_like(x: Tensor, features: int, gathers: bool, name: Any, sizes: _Sizes) -> Tensor:
     group = _resolve_process_group(name)
     if sizes is None:
         length = x.shape[0] * group.size() if gathers else x.shape[0] // group.size()
@@ -78,7 +79,7 @@ def _backward(
     is_column: bool,
     group: str,
     settings: str,
-    sizes: Sequence[int] | None,
+    sizes: _Sizes,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the input and the weight, each empty if it is not needed."""
     for_input, for_weight, _ = passes.backward(grad, x, weight, _options(is_column, group, settings, sizes))
@@ -93,7 +94,7 @@ def _backward_shapes(
     is_column: bool,
     group: str,
     settings: str,
-    sizes: Sequence[int] | None,
+    sizes: _Sizes,
 ) -> tuple[Tensor, Tensor]:
     return (
         grad.new_empty(0) if weight is None else _result_like(grad, weight.shape[1], not is_column, group, sizes),

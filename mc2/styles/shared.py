@@ -14,7 +14,7 @@ from mc2.autograd.joint import column_linears
 from mc2.ops.operands import parallel_context
 from mc2.styles.linears import ColwiseParallel, weight_for
 from mc2.styles.modules import linears_of
-from mc2.styles.tensors import distributed, local, watch
+from mc2.styles.tensors import distributed, local, watch, without_zero_gradient
 
 # From torch 2.8. Before it, a checkpoint between the parent and a projection raises CheckpointError.
 _saved_tensor_hooks = partial(getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None), False)
@@ -102,7 +102,7 @@ class _Projections:
             if each is linear or (each in self._uncalled and _mesh_of(each.weight) == _mesh_of(linear.weight))
         ]
         x, sizes = self._style._own_tokens(input, self._mesh)
-        weights = [weight_for(x, each) for each in linears]
+        weights = [without_zero_gradient(weight_for(x, each)) for each in linears]
         outputs = column_linears(x, weights, parallel_context(self._mesh, sizes), self._style._dim)
         watch(input, max(outputs, key=lambda out: out.requires_grad))  # those that have a graph share one node
         for each, out in zip(linears, outputs, strict=True):

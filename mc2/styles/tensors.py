@@ -18,6 +18,13 @@ def local(tensor: Tensor, placement: Placement | None = None) -> Tensor:
     return tensor.to_local()
 
 
+def without_zero_gradient(part: Tensor) -> Tensor:
+    """For the result of ``to_local``, whose backward in older torch turns "no gradient" into zeros."""
+    if part.grad_fn is not None:
+        part.grad_fn.register_hook(lambda found, given: (None,) * len(found) if given[0] is None else None)
+    return part
+
+
 def watch(input: Tensor, out: Tensor) -> Tensor:
     """``out``, whose backward fails as usual if it saved the local part of ``input`` and that has since changed.
 

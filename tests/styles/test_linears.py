@@ -15,7 +15,7 @@ import mc2
 from mc2 import styles as ours
 from mc2.core.log import logger
 from tests.support.commands import ROOT, run_as_ranks, succeeded
-from tests.support.plain_torch import mesh_of, mlp, own_input, train
+from tests.support.plain_torch import mesh_of, mlp, needs_fsdp2, own_input, train
 from tests.support.pool import device, on_ranks
 from tests.support.unsharded import LINEAR, OPERATION, Case, assert_same, paths
 
@@ -55,6 +55,7 @@ def test_dtensors_in_and_out_at_any_length(length, placement):
     assert fused(x).placements == (Shard(1),)
 
 
+@needs_fsdp2
 @on_ranks(4)
 def test_with_fsdp2_on_a_two_by_two_mesh():
     mesh, x = mesh_of(2, 2, names=("dp", "tp")), own_input(3, 4, 8)

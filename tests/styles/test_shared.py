@@ -19,7 +19,7 @@ import mc2
 from mc2.autograd import passes
 from mc2.styles import RowwiseParallel, SharedColwiseParallel
 from tests.support import npu_double, strict_transport
-from tests.support.plain_torch import mesh_of, whole
+from tests.support.plain_torch import mesh_of, needs_fsdp2, whole
 from tests.support.pool import on_ranks
 from tests.support.timeline import exposed, timeline
 from tests.support.unsharded import assert_same, integers
@@ -113,6 +113,8 @@ USES = {
 @on_ranks(2, cpu_only=True)
 @pytest.mark.parametrize("name", USES)
 def test_any_use_gives_the_unsharded_results(name):
+    if name == "checkpoint inside" and torch.__version__ < "2.8":
+        pytest.skip("this torch cannot tell which saved-tensor hooks are in force")
     mesh, (use, expected) = mesh_of(), USES[name]
     model, unsharded = pair(mesh, use)
     assert_alike(mesh, model, unsharded)
@@ -171,6 +173,7 @@ def test_backward_refuses_an_input_that_changed_after_it_was_saved():
             backward_after_a_change(project, dim)
 
 
+@needs_fsdp2
 @on_ranks(4, cpu_only=True)
 @pytest.mark.parametrize(("wrapped", "gathers"), [("", 1), ("k", 3)])
 def test_with_fsdp2_around_the_parent_or_a_projection(wrapped, gathers):

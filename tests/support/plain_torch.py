@@ -1,18 +1,22 @@
 """A small tensor-parallel model without Megatron."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, debug
 from torch.distributed.tensor import parallel as theirs
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from tests.support.pool import device
 
+needs_fsdp2 = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on CPU")
+
 
 def mesh_of(*shape, names=("tp",)):
-    _clear_sharding_prop_cache()  # it would hand out an equal mesh of an earlier test, whose groups are destroyed
+    # The cache would hand out an equal mesh of an earlier test, whose groups are destroyed. Newer torch has two.
+    in_python = DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache
+    getattr(debug, "_clear_sharding_prop_cache", in_python.cache_clear)()
     return init_device_mesh(device().type, shape or (dist.get_world_size(),), mesh_dim_names=names)
 
 
