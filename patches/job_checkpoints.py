@@ -224,9 +224,9 @@ def _first_differing(model: Any, checksums: dict[str, int], vocabulary: int) -> 
 
 def _chunks(model: Any) -> Iterator[tuple[str, Any, set[str]]]:
     """Each chunk's key in a checkpoint, the chunk without its wrappers, and the names of its frozen tensors."""
-    from megatron.training.utils import unwrap_model
+    from megatron.training import checkpointing
 
-    for index, chunk in enumerate(unwrap_model(model)):
+    for index, chunk in enumerate(checkpointing.unwrap_model(model)):  # releases define it in different modules
         frozen = {id(entry.tensor) for entry in model_tensors(chunk) if not entry.is_trained}
         tensors = (*chunk.named_parameters(remove_duplicate=False), *chunk.named_buffers(remove_duplicate=False))
         yield f"model{index}" if len(model) > 1 else "model", chunk, {name for name, x in tensors if id(x) in frozen}

@@ -31,6 +31,7 @@ def apply() -> None:
     wrapt.register_post_import_hook(_skip_empty_fp8_cast, "megatron.core.optimizer.distrib_optimizer")
     wrapt.register_post_import_hook(_skip_fp8_repair, "megatron.training.checkpointing")
     wrapt.register_post_import_hook(_skip_kernel_build, "megatron.legacy.fused_kernels")
+    wrapt.register_post_import_hook(_skip_kernel_warmup, "megatron.training.kernel_warmup")
 
 
 def is_megatrons(caller: FrameType) -> bool:
@@ -90,3 +91,8 @@ def _skip_fp8_repair(module: ModuleType) -> None:
 
 def _skip_kernel_build(module: ModuleType) -> None:
     vars(module)["load"] = lambda args: None  # it would run nvcc
+
+
+def _skip_kernel_warmup(module: ModuleType) -> None:
+    # Nothing is compiled here, and it empties a cache of pinned memory that a CPU does not have.
+    vars(module)["warmup_training_kernels"] = lambda *args, **kwargs: None

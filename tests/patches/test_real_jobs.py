@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import hf_models
-from tests.support.real_jobs import VARIABLES, Script, rewind
+from tests.support.real_jobs import VARIABLES, Script, forget, rewind
 
 pytestmark = hf_models.needs_hf
 LLAMA3 = {
@@ -76,6 +76,6 @@ def test_qlora_from_a_megatron_checkpoint_resumes_from_both_kinds(script, tmp_pa
     rewind(small, 2)
     assert_resumes(script(job, saving(small), "--save", full, tp=1, world=2), whole)
     rewind(full, 4)
-    (base / "latest_checkpointed_iteration.txt").unlink()
+    forget(base)
     assert script(job, saving(full), tp=1, world=2).losses == pytest.approx(whole.losses[4:], abs=2e-5)
     assert f"there is no checkpoint in {base}" in script.error(job, saving(small), tp=1, world=2)

@@ -1,8 +1,10 @@
 """Fine-tuning a small Hugging Face model with the real training scripts, from checkouts that the environment names.
 
 Megatron-LM alone runs on the CPU, and MindSpeed on the torch_npu double. Every sample has the same tokens.
+Where no checkout of Megatron-LM is named, train_gpt.py runs the installed wheel's training loop, if it has one.
 """
 
+import importlib.util
 import os
 import re
 from pathlib import Path
@@ -38,13 +40,17 @@ class Run(NamedTuple):
 
 class Script:
     def __init__(self, stack, folder):
-        if not os.environ.get(VARIABLES[stack]):
+        self.stack = stack
+        if checkouts := os.environ.get(VARIABLES[stack]):
+            self.path = [Path(entry) for entry in checkouts.split(os.pathsep)]
+            name = "posttrain_gpt.py" if stack == "mindspeed-llm" else "pretrain_gpt.py"
+            self.file = next(checkout / name for checkout in self.path if (checkout / name).exists())
+        elif stack == "megatron" and importlib.util.find_spec("megatron.training"):
+            self.path, self.file = [], Path(__file__).with_name("train_gpt.py")
+        else:
             pytest.skip(f"set {VARIABLES[stack]} to the folders of the checkouts")
-        self.stack, self.path = stack, [Path(entry) for entry in os.environ[VARIABLES[stack]].split(os.pathsep)]
-        name = "posttrain_gpt.py" if stack == "mindspeed-llm" else "pretrain_gpt.py"
-        self.file = next(checkout / name for checkout in self.path if (checkout / name).exists())
         # The sharded checkpoints of Megatron 0.12 need an older torch and numpy.
-        self.is_sharded = stack == "megatron" and (self.file.parent / "gpt_builders.py").exists()
+        self.is_sharded = stack == "megatron" and (not checkouts or (self.file.parent / "gpt_builders.py").exists())
         self.flags = (
             f"{TRAINING} --ckpt-format {'torch_dist' if self.is_sharded else 'torch'} --data-path {folder}/data"
         )
@@ -98,4 +104,11 @@ def write_samples(prefix, sample):
 
 def rewind(folder, step):
     """As if the job had been interrupted after that step's checkpoint."""
+    forget(folder)
     (folder / "latest_checkpointed_iteration.txt").write_text(str(step))
+
+
+def forget(folder):
+    """Remove the files that name the last checkpoint. Newer releases keep two."""
+    for file in folder.glob("latest_*"):
+        file.unlink()
