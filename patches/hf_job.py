@@ -73,7 +73,7 @@ def _fixed(architecture: Architecture) -> dict[str, Any]:
 
 def _checked(architecture: Architecture) -> dict[str, Any]:
     """These may stay unset, since ``fill`` sets RoPE's frequencies and the windows itself."""
-    kind, rope = architecture.rope.kind, architecture.theirs.rope_scaling or {}
+    kind, rope = architecture.rope.kind, architecture.rope.parameters
     return _under_both_names(NEUTRAL) | {
         **dict.fromkeys(_NEVER, False),
         "use_rope_scaling": kind == "llama3",

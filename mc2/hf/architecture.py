@@ -12,21 +12,36 @@ from torch import Tensor
 class Family:
     """A config may hold any key, and transformers reads only those of its family."""
 
-    reads: tuple[str, ...] = ()  # among attention_bias, mlp_bias, sliding_window and layer_types
+    keys: str  # beside _COMMON_KEYS
     qkv_bias: bool = False
     qk_norm: bool = False
     moe: str | None = None  # the name of the module that holds the router and the experts
     expert_linears: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
+    @property
+    def honoured(self) -> set[str]:
+        return {*_COMMON_KEYS.split(), *self.keys.split()}
 
+
+_COMMON_KEYS = """
+model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim
+hidden_act rms_norm_eps tie_word_embeddings pad_token_id attention_dropout max_position_embeddings
+rope_parameters rope_scaling rope_theta partial_rotary_factor original_max_position_embeddings
+"""
+_QWEN = "use_sliding_window sliding_window max_window_layers"
+_EXPERTS = "num_experts num_local_experts num_experts_per_tok output_router_logits router_aux_loss_coef"
+_QWEN_EXPERTS = f"{_EXPERTS} moe_intermediate_size norm_topk_prob decoder_sparse_step mlp_only_layers"
 FAMILIES = {
-    "llama": Family(("attention_bias", "mlp_bias")),
-    "mistral": Family(("sliding_window", "layer_types")),
-    "qwen2": Family(("sliding_window", "layer_types"), qkv_bias=True),
-    "qwen3": Family(("attention_bias", "sliding_window", "layer_types"), qk_norm=True),
-    "mixtral": Family(("sliding_window",), moe="block_sparse_moe", expert_linears=("w1", "w3", "w2")),
-    "qwen3_moe": Family(("attention_bias", "sliding_window"), qk_norm=True, moe="mlp"),
+    "llama": Family("attention_bias mlp_bias"),
+    "mistral": Family("sliding_window layer_types"),
+    "qwen2": Family(f"{_QWEN} layer_types", qkv_bias=True),
+    "qwen3": Family(f"{_QWEN} layer_types attention_bias", qk_norm=True),
+    "mixtral": Family(
+        f"{_EXPERTS} router_jitter_noise sliding_window", moe="block_sparse_moe", expert_linears=("w1", "w3", "w2")
+    ),
+    "qwen3_moe": Family(f"{_QWEN} {_QWEN_EXPERTS} attention_bias", qk_norm=True, moe="mlp"),
 }
+_WITHOUT_EFFECT = {"initializer_range", "use_cache", "pretraining_tp", "bos_token_id", "eos_token_id"}
 NEUTRAL = {
     "activation_func_clamp_value": None,
     "apply_residual_connection_post_layernorm": False,
@@ -58,6 +73,7 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 @dataclasses.dataclass(frozen=True)
 class Rope:
     kind: str
+    parameters: dict[str, Any]
     frequencies: Tensor
     attention_factor: float  # on both the query and the key
     longest: int | None  # above this length, transformers changes the frequencies
@@ -71,12 +87,11 @@ class Architecture:
 
     def __init__(self, stored: dict[str, Any]) -> None:
         self.family = _family_of(stored)
-        self.theirs = theirs = _their_config(stored)
+        self.theirs = theirs = _their_config(stored, self.family)
         self.attention_bias, self.mlp_bias = bool(self._read("attention_bias")), bool(self._read("mlp_bias"))
         self.windows = self._windows()
         head = getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads
-        rope = _rope_parameters(theirs)
-        self.rope = _rope(theirs, rope, head)
+        self.rope = _rope(theirs, head)
         self.training: dict[str, Any] = {"attention_dropout": theirs.attention_dropout or 0.0, "hidden_dropout": 0.0}
         self.config: dict[str, Any] = {
             "num_layers": theirs.num_hidden_layers,
@@ -100,7 +115,7 @@ class Architecture:
             "share_embeddings_and_output_weights": bool(theirs.tie_word_embeddings),
             "position_embedding_type": "rope",
             "rotary_percent": 1.0,
-            "rotary_base": int(base) if (base := rope["rope_theta"]) % 1 == 0 else base,
+            "rotary_base": int(base) if (base := self.rope.parameters["rope_theta"]) % 1 == 0 else base,
         }
         self.is_sparse = [False] * theirs.num_hidden_layers
         if self.family.moe:
@@ -109,12 +124,17 @@ class Architecture:
             raise _refusal("hidden_act", theirs.hidden_act, "mc2.hf knows only silu")
 
     def _read(self, key: str) -> Any:
-        return getattr(self.theirs, key, None) if key in self.family.reads else None
+        return getattr(self.theirs, key, None)
 
     def _windows(self) -> list[int | None]:
         """How many tokens each layer's attention sees, if not all."""
         window = self._read("sliding_window") if getattr(self.theirs, "use_sliding_window", True) else None
-        kinds = self._read("layer_types") or ["sliding_attention"] * self.theirs.num_hidden_layers
+        # Before 4.53, transformers does not fill in layer_types. Qwen3-MoE has its window in every layer.
+        first = 0 if self.family.moe else self._read("max_window_layers") or 0
+        layers = range(self.theirs.num_hidden_layers)
+        kinds = self._read("layer_types") or ["full_attention" if i < first else "sliding_attention" for i in layers]
+        if len(kinds) != len(layers):
+            raise _refusal("layer_types", kinds, f"{len(layers)} layers")
         if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
             raise _refusal("layer_types", min(unknown), "mc2.hf knows full_attention and sliding_attention")
         return [window if kind == "sliding_attention" else None for kind in kinds]
@@ -160,41 +180,57 @@ def _family_of(stored: dict[str, Any]) -> Family:
     if code := [file for key, file in (stored.get("auto_map") or {}).items() if key.startswith("AutoModel")]:
         why = f"mc2 runs no code from a model. If transformers' own {kind} is the same model, drop auto_map from a copy"
         raise _refusal("auto_map", code[0], why)
-    if stored.get("is_causal") is False or stored.get("per_layer_config"):
+    if not stored.get("is_causal", True) or stored.get("per_layer_config"):
         key = "per_layer_config" if stored.get("per_layer_config") else "is_causal"
         raise _refusal(key, stored[key], "mc2.hf builds causal models whose layers are alike")
     return FAMILIES[kind]
 
 
-def _their_config(stored: dict[str, Any]) -> Any:
-    """With the family's defaults, and whatever transformers makes of older keys."""
+def _their_config(stored: dict[str, Any], family: Family) -> Any:
+    """With the family's defaults, from the honoured keys alone, whichever release of transformers saved them."""
     import transformers
 
-    if transformers.__version__.startswith("4.") and (rope := stored.get("rope_parameters")):  # saved by release 5
-        stored = {"rope_theta": rope.get("rope_theta"), "rope_scaling": rope} | stored
+    # A later release may give the family an option. A key that it does not declare is one that it ignores.
+    declared = transformers.AutoConfig.for_model(stored["model_type"]).to_dict()
+    options = declared.keys() - transformers.PretrainedConfig().to_dict().keys() - family.honoured - _WITHOUT_EFFECT
+    for key in sorted(options & stored.keys()):
+        if stored[key] != declared[key]:
+            raise _refusal(key, stored[key], f"mc2.hf does not know that option. It loads only {declared[key]!r}")
+    given = {key: stored[key] for key in family.honoured & stored.keys()}
+    # Both releases read release 4's spelling. Among several, the order is release 5's.
+    rope = given.pop("rope_scaling", None) or given.get("rope_parameters") or {}
+    given.pop("rope_parameters", None)
+    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+        raise _refusal("rope_parameters", rope, "mc2.hf knows only one set of them for all layers")
+    given |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if rope:
+        given["rope_scaling"] = dict(rope)
+    if counts := {given.pop(key) for key in ("num_experts", "num_local_experts") if key in given}:
+        if len(counts) > 1:
+            raise _refusal("num_experts", stored["num_experts"], "another num_local_experts. Drop one from a copy")
+        given["num_experts" if stored["model_type"] == "qwen3_moe" else "num_local_experts"] = counts.pop()
     try:
-        return transformers.AutoConfig.for_model(**stored)
+        return transformers.AutoConfig.for_model(**given)
     except Exception as error:  # its validators' errors share no other base
         raise ValueError(f"transformers refuses its config.json: {error}") from error
 
 
-def _rope_parameters(theirs: Any) -> dict[str, Any]:
-    older = {key: getattr(theirs, key, None) for key in ("rope_theta", "partial_rotary_factor")}
-    return older | (theirs.rope_scaling or {})
-
-
-def _rope(theirs: Any, parameters: dict[str, Any], head: int) -> Rope:
+def _rope(theirs: Any, head: int) -> Rope:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+    outside = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")  # in release 4
+    parameters = dict(getattr(theirs, "rope_scaling", None) or {})
+    parameters |= {key: value for key in outside if (value := getattr(theirs, key, None)) is not None}
     kind = parameters.get("rope_type") or parameters.get("type") or "default"
     if kind not in _ROPE_TYPES:
         raise _refusal("rope_type", kind, f"mc2.hf knows only {', '.join(_ROPE_TYPES)}")
-    if (share := parameters["partial_rotary_factor"]) not in (None, 1):
+    if (share := parameters.get("partial_rotary_factor")) not in (None, 1):
         raise _refusal("partial_rotary_factor", share, "this family rotates the whole head")
     with torch.device("cpu"):
         if kind == "default":
-            return Rope(kind, 1.0 / parameters["rope_theta"] ** (torch.arange(0, head, 2).float() / head), 1.0, None)
-        frequencies, factor = ROPE_INIT_FUNCTIONS[kind](theirs, device="cpu")
+            frequencies, factor = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head, 2).float() / head), 1.0
+        else:
+            frequencies, factor = ROPE_INIT_FUNCTIONS[kind](theirs, device="cpu")
     original = parameters.get("original_max_position_embeddings") or theirs.max_position_embeddings
     longest = {"dynamic": theirs.max_position_embeddings, "longrope": original}.get(kind)
-    return Rope(kind, frequencies, factor, longest)
+    return Rope(kind, parameters, frequencies, factor, longest)

@@ -1,11 +1,14 @@
 """mc2.hf.load and fill against transformers, which runs in pytest's own process."""
 
+import shutil
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
 import mc2
+from mc2.hf import architecture
 from mc2.hf.checkpoint import Checkpoint, Reader
 from mc2.hf.filling import fill
 from tests.support import hf_models, models
@@ -19,12 +22,13 @@ LAYOUTS = {
     2: [{"tp": 1}, {"tp": 2}, {"tp": 1, "pp": 2}, {"tp": 1, "ep": 2}],
     4: [{"tp": 4}, {"tp": 2, "pp": 2, "ep": 2}],
 }
+LINEAR = {"rope_type": "linear", "factor": 3.0}
 OLD_LENGTH = {"original_max_position_embeddings": 32}
 LONG_ROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.5, 3.0], "long_factor": [4.0, 8.0]} | OLD_LENGTH
 LLAMA_3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 2.0, "high_freq_factor": 8.0} | OLD_LENGTH
 VARIANTS = {
     "llama3 rope": ("llama", {"rope_scaling": LLAMA_3, "head_dim": 16}),
-    "linear rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "linear rope": ("llama", {"rope_scaling": LINEAR}),
     "dynamic rope": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}}),
     "longrope": ("llama", {"rope_scaling": LONG_ROPE}),
     "yarn": ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 2.0} | OLD_LENGTH}),
@@ -34,6 +38,9 @@ VARIANTS = {
     "keys that the family ignores": ("qwen2", {"attention_bias": True, "mlp_bias": True, "sliding_window": 3}),
     "no grouped queries": ("llama", {"num_key_value_heads": 8, "attention_dropout": 0.5}),
     "window": ("mistral", {"sliding_window": 5}),
+    "another family's switch": ("mistral", {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 1}),
+    "rope that the family does not declare": ("mixtral", {"rope_scaling": LINEAR}),
+    "keys of published models": ("llama", {"is_llama_config": True, "unsloth_fixed": True, "pretraining_tp": 2}),
     "window in some layers": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "window and experts": ("mixtral", {"sliding_window": 15, "num_experts_per_tok": 3}),
     "raw probabilities": ("qwen3_moe", {"norm_topk_prob": False, "num_experts_per_tok": 1}),
@@ -67,7 +74,64 @@ def test_each_option_of_a_config_is_honoured(world, tmp_path):
     folders["saved by transformers 4"] = old = hf_models.write(tmp_path / "old", "llama")
     scaling = {"type": "linear", "factor": 2.0}
     hf_models.edit(old / "config.json", rope_parameters=..., rope_theta=70, rope_scaling=scaling, head_dim=...)
-    run_on(world, logits_match, cases=with_logits(folders), layouts=[{"tp": 2}])
+    cases = with_logits(folders)
+    # The same models as release 5 saves them, which release 4 would itself misread.
+    for name, respelt in {
+        "raw probabilities": {"num_experts": ..., "num_local_experts": 4},
+        "linear rope": {"rope_theta": ..., "rope_scaling": None, "rope_parameters": LINEAR | {"rope_theta": 500.0}},
+        "window in some layers": {"max_window_layers": 0, "layer_types": ["full_attention", "sliding_attention"]},
+    }.items():
+        folder = shutil.copytree(folders[name], tmp_path / f"{name} by 5")
+        hf_models.edit(folder / "config.json", **respelt)
+        cases[folder.name] = folder, cases[name][1]
+    run_on(world, logits_match, cases=cases, layouts=[{"tp": 2}])
+
+
+def test_an_option_that_transformers_declares_and_mc2_does_not_know_is_refused(tmp_path, monkeypatch):
+    import transformers
+
+    config, stock = hf_models.write(tmp_path, "llama") / "config.json", transformers.LlamaConfig.to_dict
+    monkeypatch.setattr(transformers.LlamaConfig, "to_dict", lambda self: {"softcap": None} | stock(self))
+    hf_models.edit(config, softcap=None)
+    Checkpoint(tmp_path)
+    hf_models.edit(config, softcap=30.0)
+    with pytest.raises(ValueError, match=r"softcap = 30\.0, and mc2\.hf does not know that option"):
+        Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("qwen3_moe", {"num_experts": 4, "num_local_experts": 2}, "another num_local_experts"),
+        ("qwen2", {"rope_scaling": {"full_attention": LINEAR}}, "one set of them for all layers"),
+        ("mistral", {"layer_types": ["full_attention"]}, "layer"),
+        ("llama", {"is_causal": None}, "is_causal"),
+    ],
+)
+def test_a_config_with_no_single_meaning_is_refused(family, changes, message, bases, tmp_path):
+    hf_models.edit(shutil.copy(bases[family] / "config.json", tmp_path / "config.json"), **changes)
+    with pytest.raises(ValueError, match=message):
+        Checkpoint(tmp_path)
+
+
+# What transformers asks of any model's config: keys that mc2 refuses, and keys that leave the logits alone.
+REFUSED = {"is_causal", "per_layer_config", "quantization_config", "auto_map"}
+HARMLESS = {"decoder", "generator", "text_encoder", "text_config", "gradient_checkpointing", "loss_type"}
+HARMLESS |= {"vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"}
+
+
+@pytest.mark.parametrize("family", hf_models.FAMILIES)
+def test_transformers_model_reads_no_key_that_mc2_has_not_heard_of(family, bases, monkeypatch):
+    import transformers
+
+    config, read = transformers.AutoConfig.from_pretrained(bases[family]), set()
+    stock = type(config).__getattribute__
+    monkeypatch.setattr(type(config), "__getattribute__", lambda self, key: read.add(key) or stock(self, key))
+    transformers.AutoModelForCausalLM.from_config(config)(hf_models.tokens(), use_cache=False)
+    keys = {key for key in read - set(dir(transformers.PretrainedConfig())) if not key.startswith("_")}
+    assert "rms_norm_eps" in keys
+    unheard_of = keys - architecture.FAMILIES[family].honoured - architecture._WITHOUT_EFFECT - REFUSED - HARMLESS
+    assert not unheard_of, sorted(unheard_of)
 
 
 def lengths_beyond_reach_are_refused(window, longrope):

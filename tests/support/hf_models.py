@@ -1,5 +1,6 @@
 """Small random Hugging Face checkpoints of every family, written by transformers itself, with a tiny tokenizer."""
 
+import copy
 import importlib.util
 import json
 import os
@@ -51,7 +52,7 @@ def write(folder, family, dtype=torch.float32, seed=0, save=None, **options):
     import transformers
 
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family] | options)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SMALL | FAMILIES[family] | options))
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -86,11 +87,28 @@ def theirs(folder, adapter=None):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).float()
+    is_old = model.config.model_type in ("qwen2", "qwen3") and not hasattr(model.model, "has_sliding_layers")
+    if is_old and model.config.sliding_window in range(SMALL["max_position_embeddings"]):
+        _windows_as_in_flash_attention(model)
     if adapter:
         import peft
 
         model = peft.PeftModel.from_pretrained(model, adapter)
     return model.eval()
+
+
+def _windows_as_in_flash_attention(model):
+    """Before 4.53, Qwen's other attentions put the window into every layer, even with use_sliding_window off."""
+
+    def mask(attention, args, kwargs):
+        config, positions = model.config, torch.arange(kwargs["hidden_states"].shape[1])
+        slides = config.use_sliding_window and attention.layer_idx >= config.max_window_layers
+        age = positions[:, None] - positions
+        seen = (age >= 0) & (age < (config.sliding_window if slides else len(positions)))
+        return args, kwargs | {"attention_mask": seen.float().log()[None, None]}
+
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_pre_hook(mask, with_kwargs=True)
 
 
 def tokens(seed=0, length=16):
