@@ -6,6 +6,7 @@ The values go into what Megatron's parser returns. MindSpeed's early look at ``s
 import argparse
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from mc2.core.log import say_once
 from mc2.hf import filling
 from mc2.hf.architecture import NEUTRAL, Architecture
 from mc2.hf.checkpoint import Checkpoint, read_json
+from mc2.hf.options import keeps_the_model
 
 # Megatron's names for its arguments, where some release's differ from the config's.
 _ALSO_CALLED = {
@@ -23,16 +25,18 @@ _ALSO_CALLED = {
     "num_moe_experts": "num_experts",
     "layernorm_zero_centered_gamma": "apply_layernorm_1p",
 }
-# Flags that make another function of the same weights, and that the built model's config does not show.
-_NEVER = """
-squared_relu quick_geglu mtp_num_layers use_legacy_models
-add_rmsnorm_offset attn_logit_softcapping dim_model_base fix_router geglu gelu_tanh input_embeds_norm
-interleave_sliding_window output_logit_softcapping output_multiplier_scale query_pre_attn_scalar scale_depth scale_emb
-use_glm_rope
-""".split()  # noqa: SIM905
+# The parser's groups that describe the network, in Megatron-LM, MindSpeed and MindSpeed-LLM. A flag in one of them is
+# refused unless it is understood. The other groups hold the data, the optimizer, the layout and a script's own flags.
+_NETWORK_GROUPS = re.compile(
+    r"network|transformer.(config|block)|^moe(.router)?$|mla|attention$|attention.variant|experimental|architecture"
+    r"|module.feature|rotary|position.embedding|alibi|mamba|token.prediction|mhc|dsa|shared.experts|fix.router",
+    re.IGNORECASE,
+)
+# Flags in those other groups that make another function of the same weights, unseen in the built model's config.
+_NEVER = ("use_legacy_models", "scale_depth", "swiglu_limit", "squared_relu", "quick_geglu", "mtp_num_layers")
 _TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "*.jinja")
 _TOKENIZER_PATHS = {"HuggingFaceTokenizer": "tokenizer_model", "PretrainedFromHF": "tokenizer_name_or_path"}
-_ABSENT = object()
+_ABSENT: list[Any] = []  # a list, so that a flag can append to a copy of it
 
 _checkpoint = functools.cache(Checkpoint)
 
@@ -48,18 +52,32 @@ def supply(parser: argparse.ArgumentParser, parse: Callable[[Any], Any], args: A
     if all(architecture.is_sparse):  # no layer has this width
         defaults["ffn_hidden_size"] = fixed.pop("ffn_hidden_size")
     # argparse leaves an attribute alone unless its flag is given, which tells a typed value from a default.
-    names = [name for name in (*fixed, *checked, *defaults) if name in flags]
+    known = [name for name in (*fixed, *checked, *defaults) if name in flags]
+    groups = [group for group in parser._action_groups if _NETWORK_GROUPS.search(group.title or "")]
+    others = {action.dest for group in groups for action in group._group_actions} - set(known)
+    names = [*known, *others]
     typed = vars(parse(argparse.Namespace(**dict.fromkeys(names, _ABSENT))))
     given = {name: typed[name] for name in names if typed[name] is not _ABSENT}
-    if wrong := [
+    wrong = [
         f"{flags[name][0]} sets {name} to {given[name]}, and the model {checkpoint.name} has {value}."
         for name, value in (checked | fixed).items()
         if name in given and given[name] != value and (given[name] or value)
-    ]:
+    ] + [
+        f"{flags[name][0]} may make {checkpoint.name} another model."
+        for name, value in given.items()
+        if name in others and value != parser.get_default(name) and not _is_harmless(name, value, args)
+    ]
+    if wrong:
         raise ValueError(f"mc2: {' '.join(wrong)} Leave the architecture to --mc2-hf-model.")
     vars(args).update({name: x for name, x in (fixed | defaults).items() if name in flags and name not in given})
     _pad_vocabulary(args, checkpoint)
     _supply_tokenizer(args, checkpoint)
+
+
+def _is_harmless(name: str, value: Any, args: Any) -> bool:
+    if name == "pre_tockens":  # MindSpeed's attention looks back only so far
+        return bool(value >= (args.seq_length or 0))
+    return keeps_the_model(name, value)
 
 
 def _fixed(architecture: Architecture) -> dict[str, Any]:

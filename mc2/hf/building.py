@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from mc2.core import devices
+from mc2.hf.architecture import NEUTRAL
 from mc2.hf.checkpoint import Checkpoint
 from mc2.hf.filling import check_config, fill
+from mc2.hf.options import keeps_the_model
 from mc2.layers.norm import Norm
 from mc2.lora.ranks import failing_together
 
@@ -53,7 +55,8 @@ def _config(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Any:
         "expert_model_parallel_size": state.get_expert_model_parallel_world_size(),
         "expert_tensor_parallel_size": state.get_expert_tensor_parallel_world_size(),
     }
-    if unknown := overrides.keys() - {field.name for field in dataclasses.fields(TransformerConfig)}:
+    usual = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
+    if unknown := overrides.keys() - usual.keys():
         hint = " The dtype is params_dtype." if any("dtype" in name for name in unknown) else ""
         raise ValueError(f"TransformerConfig has no field {min(unknown)}.{hint}")
     for name, size in layout.items():
@@ -83,6 +86,10 @@ def _config(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Any:
         hint = "" if size in sizes else f" Use a tensor-parallel size among {', '.join(map(str, sizes))}."
         raise ValueError(f"Megatron cannot build {checkpoint.name} so: {str(error).rstrip('.')}.{hint}") from error
     check_config(config, checkpoint)
+    for name, value in overrides.items():
+        is_compared = name in architecture.config or name in NEUTRAL
+        if value != usual[name] and not is_compared and not keeps_the_model(name, value):
+            raise ValueError(f"{name} is {value!r}, which may make {checkpoint.name} another model. Leave it out.")
     return config
 
 
