@@ -52,6 +52,7 @@ NEUTRAL = {
     "moe_apply_probs_on_input": False,
     "moe_mlp_glu_interleave_size": None,
     "moe_router_enable_expert_bias": False,
+    "moe_router_force_biased": None,
     "moe_router_force_load_balancing": False,
     "moe_router_group_topk": None,
     "moe_router_score_function": "softmax",
@@ -120,6 +121,9 @@ class Architecture:
         self.is_sparse = [False] * theirs.num_hidden_layers
         if self.family.moe:
             self._add_experts()
+        # nn.Embedding counts a negative one from the end, and older Llama configs have -1.
+        pad, words = theirs.pad_token_id, theirs.vocab_size
+        self.pad_token: int | None = pad % words if pad is not None and -words <= pad < words else None
         if theirs.hidden_act not in ("silu", "swish"):
             raise _refusal("hidden_act", theirs.hidden_act, "mc2.hf knows only silu")
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from mc2.hf import attention
-from mc2.hf.architecture import NEUTRAL
+from mc2.hf.architecture import NEUTRAL, Architecture
 from mc2.hf.checkpoint import Checkpoint, Reader
 from mc2.hf.names import EMBEDDING, OUTPUT, Fusion, in_local_spec
 from mc2.layers.model_layers import Model, chunks_of, named_modules
-from mc2.layers.vocabulary import PaddingMask
+from mc2.layers.vocabulary import PaddingMask, PadTokenMask, smooth_over_words_only
 
 
 class _Shard(NamedTuple):
@@ -45,9 +45,17 @@ def fill(model: Model, checkpoint: Checkpoint, *, weights: bool = True) -> None:
             _tag_as_split(shard, fusion)
         if not hasattr(gpt, "mc2_checkpoint"):
             attention.adapt(gpt, checkpoint.architecture)
-            if gpt.post_process and gpt.vocab_size > (words := checkpoint.architecture.gpt["vocab_size"]):
-                gpt.output_layer.register_forward_hook(PaddingMask(words))
+            _mask_vocabulary(gpt, checkpoint.architecture)
         gpt.mc2_checkpoint = checkpoint
+
+
+def _mask_vocabulary(gpt: Any, architecture: Architecture) -> None:
+    if gpt.pre_process and architecture.pad_token is not None:
+        gpt.embedding.word_embeddings.register_forward_hook(PadTokenMask(architecture.pad_token), with_kwargs=True)
+    if gpt.vocab_size > (words := architecture.gpt["vocab_size"]):
+        smooth_over_words_only()
+        if gpt.post_process:
+            gpt.output_layer.register_forward_hook(PaddingMask(words))
 
 
 def check_config(config: Any, checkpoint: Checkpoint) -> None:

@@ -189,7 +189,9 @@ def padding_changes_nothing(folder, expected):
     checkpoint, rows = Checkpoint(folder), hf_models.tokens(length=17).to(device())
     other = built(checkpoint, get_gpt_layer_spec(qk_layernorm=checkpoint.architecture.family.qk_norm))
     fill(other, checkpoint)
-    for model in (mc2.hf.load(folder), other):
+    mc2.enable()
+    fused_into_main_grad = mc2.hf.load(folder, gradient_accumulation_fusion=True)
+    for model in (mc2.hf.load(folder, sequence_parallel=False), fused_into_main_grad, other):
         trainer = models.Trainer(model, lr=0.0)
         for fused_loss in (False, True):
             mc2.enable(fused_loss=fused_loss)
@@ -211,12 +213,60 @@ def padding_changes_nothing(folder, expected):
 @on_two
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
 def test_the_loss_and_gradients_are_transformers_whatever_the_spec_and_padding(world, family, tmp_path):
-    folder = hf_models.write(tmp_path, family, attention_bias=True, tie_word_embeddings=family == "qwen3")
-    model, rows = hf_models.theirs(folder), hf_models.tokens(length=17)
+    rows, is_tied = hf_models.tokens(length=17), family == "qwen3"
+    pad = int(rows[0, 11]) - WORDS * is_tied  # a negative one counts from the end
+    folder = hf_models.write(tmp_path, family, attention_bias=True, tie_word_embeddings=is_tied)
+    hf_models.edit(folder / "config.json", pad_token_id=pad)
+    model = hf_models.theirs(folder)
     (loss := model(rows, labels=rows).loss).backward()
+    assert model.model.embed_tokens.weight.grad[pad].any() == is_tied
     norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm()
     expected = {"loss": loss.item(), "norm": norm.item(), "embedding": model.model.embed_tokens.weight.grad.tolist()}
     run_on(world, padding_changes_nothing, folder=folder, expected=expected)
+
+
+def smoothed(logits, labels, smoothing):
+    """Megatron's definition: the label keeps 1 - smoothing, and the other words share the rest."""
+    share = smoothing * WORDS / (WORDS - 1)
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=share)
+
+
+def losses_see_only_words(folder, expected):
+    from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region, vocab_parallel_cross_entropy
+
+    rows, labels = (hf_models.tokens(seed).to(device()) for seed in (0, 1))
+    losses = {
+        "smoothed": lambda own, whole: vocab_parallel_cross_entropy(own, labels, 0.1).mean(),
+        "smoothed and warm": lambda own, whole: vocab_parallel_cross_entropy(own / 2, labels, 0.3).mean(),
+        "z": lambda own, whole: whole.logsumexp(-1).square().mean(),
+        "entropy": lambda own, whole: -(whole.softmax(-1) * whole.log_softmax(-1)).sum(-1).mean(),
+    }
+    for tp in (2, 1):
+        models.start(tp=tp)
+        fill(other := built(checkpoint := Checkpoint(folder), sequence_parallel=False), checkpoint)
+        for model in (mc2.hf.load(folder, sequence_parallel=False), other):
+            for name, loss_of in losses.items():
+                model.zero_grad()
+                own = model(rows, None, None)
+                (loss := loss_of(own, gather_from_tensor_model_parallel_region(own))).backward()
+                gradient = model.output_layer.weight.grad.cpu()
+                whole = F.pad(torch.tensor(expected[name][1]), (0, 0, 0, tp * len(gradient) - WORDS))
+                assert loss.item() == pytest.approx(expected[name][0], rel=1e-5), name
+                torch.testing.assert_close(gradient, whole.chunk(tp)[dist.get_rank() % tp], atol=1e-5, rtol=0)
+
+
+@on_two
+def test_label_smoothing_and_other_losses_of_the_logits_see_no_padding(world, bases):
+    model, labels, expected = hf_models.theirs(bases["qwen2"]), hf_models.tokens(1), {}
+    logits = model(hf_models.tokens()).logits
+    for name, loss in {
+        "smoothed": smoothed(logits, labels, 0.1),
+        "smoothed and warm": smoothed(logits / 2, labels, 0.3),
+        "z": logits.logsumexp(-1).square().mean(),
+        "entropy": torch.distributions.Categorical(logits=logits).entropy().mean(),
+    }.items():
+        expected[name] = loss.item(), torch.autograd.grad(loss, model.lm_head.weight, retain_graph=True)[0].tolist()
+    run_on(world, losses_see_only_words, folder=bases["qwen2"], expected=expected)
 
 
 class GroupedExperts(torch.nn.Module):
@@ -315,11 +365,16 @@ def test_a_model_that_contradicts_the_checkpoint_is_refused(bases):
     for overrides, message in (
         ({"layernorm_epsilon": 0.5}, "layernorm_epsilon is 0.5, and the model .* needs 0.001"),
         ({"rotary_interleaved": True}, "rotary_interleaved is True"),
+        ({"mtp_num_layers": 1}, "mtp_num_layers is 1, which may make .* another model"),
+        ({"moe_router_load_balancing_type": "sinkhorn"}, "is 'sinkhorn', which may make"),
         ({"tensor_model_parallel_size": 1}, "is 1, and the initialized layout has 2"),
         ({"torch_dtype": torch.float32}, "no field torch_dtype. The dtype is params_dtype"),
     ):
         with pytest.raises(ValueError, match=message):
             mc2.hf.load(bases["qwen3"], **overrides)
+    mc2.hf.load(
+        bases["qwen3"], mtp_num_layers=None, hidden_size=32, hidden_dropout=0.1, recompute_granularity="selective"
+    )
     with pytest.raises(ValueError, match=r"has no config\.json"):  # on every rank, though only one host lacks it
         mc2.hf.load(bases["qwen3"].parent if dist.get_rank() else bases["qwen3"])
     checkpoint = Checkpoint(bases["qwen3"])
