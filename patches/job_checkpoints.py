@@ -67,6 +67,16 @@ def check_arguments() -> None:
 def apply(training: Any) -> None:
     wrap_everywhere(training, "save_checkpoint", _save)
     wrap_everywhere(training, "load_checkpoint", _load)
+    if hasattr(training, "get_train_state"):  # newer releases no longer keep the step among the arguments
+        vars(training.get_args()).setdefault("iteration", 0)
+        wrap_everywhere(training, "load_checkpoint", _note_step)
+
+
+def _note_step(load: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    from megatron.training import get_args
+
+    get_args().iteration, *_ = result = load(*args, **kwargs)
+    return result
 
 
 def _has_record() -> bool:
@@ -125,8 +135,10 @@ def _load(load: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
         )
         raise ValueError(f"{missing}, and {found}. Give that base.")
     with ExitStack() as stack:
+        # Newer releases copy the arguments into a config, and read that.
+        options = checkpointing.get_run_config().checkpoint if hasattr(checkpointing, "get_run_config") else job
         for name, value in {"load": job.pretrained_checkpoint, "finetune": True, "ckpt_step": None}.items():
-            patch_state.replace(stack, job, name, value)
+            patch_state.replace(stack, options, name, value)
         try:
             _load_one(load, model, (model, None, None), {}, has_base=False)
         except _BaseComesFirst:

@@ -2,10 +2,11 @@
 
 import pytest
 
+from mc2.cli import main
 from tests.support import hf_models
 from tests.support.real_jobs import VARIABLES, Script, forget, rewind
 
-pytestmark = hf_models.needs_hf
+pytestmark = [hf_models.needs_hf, pytest.mark.megatron, pytest.mark.slow]
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 32.0,
@@ -45,6 +46,24 @@ def assert_resumes(resumed, whole):
 
 def size_of(folder):
     return sum(file.stat().st_size for file in folder.rglob("*"))
+
+
+def test_lora_resumes_and_its_exports_give_transformers_the_next_loss(script, tmp_path):
+    model, out, adapter = hf_models.write(tmp_path / "model", "qwen3"), tmp_path / "out", tmp_path / "adapter"
+    job = f"--mc2-hf-model {model} --mc2-lora-rank 2 --lr-decay-style constant"
+    whole = script(job, saving(out))
+    rewind(out, 2)
+    resumed = script(job, f"--load {out} --train-iters 4 --override-opt_param-scheduler --mc2-lora-save {adapter}")
+    assert resumed.losses[0] == pytest.approx(whole.losses[2], abs=2e-5)
+
+    for folder, flags in (("peft", []), ("merged", ["--merge"])):
+        assert main(["export", str(adapter), "--base", str(model), "--to", str(tmp_path / folder), *flags]) == 0
+    assert script.their_loss(model, tmp_path / "peft") == pytest.approx(whole.losses[4], abs=1e-4)
+    assert script.their_loss(tmp_path / "merged") == pytest.approx(whole.losses[4], abs=1e-4)
+    assert whole.losses[4] < whole.losses[3] - 0.01
+
+    restarted = script(f"--mc2-hf-model {model} --mc2-lora-load {adapter} --train-iters 1")
+    assert restarted.losses == pytest.approx(whole.losses[4:], abs=2e-5)
 
 
 def test_adapters_alone_resume_on_their_own_base_only(script, tmp_path):
