@@ -16,7 +16,7 @@ from tests.support.layers import layer_of
 from tests.support.models import Trainer, assert_agree, relative_error
 from tests.support.npu_double import A2, A3, ASCEND_950
 from tests.support.pool import on_ranks
-from tests.support.quantized import QuantizedCase
+from tests.support.quantized import QuantizedCase, gradients_and_reference
 from tests.support.specs import both_specs
 from tests.support.unsharded import PATHS, Trace, paths, saved_tensors
 
@@ -151,13 +151,15 @@ def test_an_obstacle_to_int8_on_one_rank_sends_all_to_the_portable_path(reason):
 @pytest.mark.parametrize("family", ["gpt", "llama", "moe", "moe-overlap", "spec"])
 def test_a_model_keeps_its_loss_and_its_tied_and_trainable_weights(family, bits):
     models.start()
-    model = both_specs("gpt")[1].requires_grad_(False) if family == "spec" else frozen(family)
-    trainable = model.decoder.layers[1].self_attention.linear_proj.weight.requires_grad_()
-    wide = models.gradients(model, models.tokens())
+    wide, model = both_specs("gpt") if family == "spec" else (frozen(family), frozen(family))
+    for side in (wide, model):
+        side.requires_grad_(False).embedding.word_embeddings.requires_grad_()  # so that backward crosses every layer
+        trainable = side.decoder.layers[1].self_attention.linear_proj.weight.requires_grad_()
+    loss = losses(wide).mean()
     mc2.enable()
-    narrow = models.gradients(mc2.quantize(model, bits), models.tokens())
-    assert 0 < relative_error(narrow["loss"], wide["loss"]) < 0.01
-    assert_agree(narrow, wide, tolerance=0.3)
+    narrow, expected = gradients_and_reference(mc2.quantize(model, bits), wide, bits)
+    assert_agree(narrow, expected)
+    assert 0 < relative_error(narrow["loss"], loss.detach()) < 0.01
     still_wide = [linear.layer.weight for linear in parallel_linears(model) if not linear.is_tied]
     assert [weight.data_ptr() for weight in still_wide if weight.itemsize > 1] == [trainable.data_ptr()]
     assert model.embedding.word_embeddings.weight.dtype == torch.float32
@@ -223,7 +225,7 @@ def test_lora_trains_on_top_and_merging_says_why_not(bits, quantize_first, tmp_p
     model.load_state_dict({name: value for name, value in wide.state_dict().items() if "lora_" not in name})
     model = mc2.lora.load(mc2.quantize(model, bits) if quantize_first else model, tmp_path)
     model = model if quantize_first else mc2.quantize(model, bits)
-    assert_agree(models.gradients(model, models.tokens()), models.gradients(wide, models.tokens()), tolerance=0.3)
+    assert_agree(*gradients_and_reference(model, wide, bits))
     model.zero_grad()
     trainer = Trainer(model, distributed_optimizer=True)
     steps = [trainer.step(0)["loss 0"] for _ in range(4)]
