@@ -170,6 +170,62 @@ def _experts(setup: Setup) -> Iterator[Trial]:
     yield Trial(run, run)
 
 
+def _embedding(setup: Setup) -> Iterator[Trial]:
+    """Without and with gradient accumulation fusion, which take different paths in 16 bits."""
+    from megatron.core.tensor_parallel import VocabParallelEmbedding
+
+    world, random = gpt.tensor_parallel_group().size(), _exact_in_int8(setup)
+    words = setup.length * world  # so that each occurs only a few times, since stock sums in 16 bits
+    ids, grad = _tokens(setup, words).t(), random(setup.length // world, BATCH, setup.hidden)
+
+    def run(layer: Any) -> Results:
+        layer.zero_grad()
+        main_grad = layer.weight.main_grad = torch.zeros_like(layer.weight, dtype=torch.float32)
+        (out := layer(ids)).backward(grad.clone())
+        return {"the embedding's output": out.detach(), "the embedding's gradient": main_grad + layer.weight.grad}
+
+    for fusion in (False, True):
+        config = gpt.transformer_config(world, world, 1, setup.dtype, gradient_accumulation_fusion=fusion)
+        layer = VocabParallelEmbedding(
+            words, setup.hidden, init_method=config.init_method, reduce_scatter_embeddings=True, config=config
+        ).to(setup.device)
+        layer.config = config  # which older releases do not keep
+        layer.weight.data.copy_(random(words // world, setup.hidden))
+        yield Trial(partial(run, layer), partial(run, layer))
+
+
+def _loss(setup: Setup) -> Iterator[Trial]:
+    """A trainable and a frozen output layer with its loss. Each token's loss has a weight of its own."""
+    from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
+
+    group, random = gpt.tensor_parallel_group(), _exact_in_int8(setup)
+    layer = gpt.build_linear("column", setup.hidden, LEAST_K, setup.dtype, setup.device)
+    layer.weight.data.copy_(random(LEAST_K, setup.hidden) * 8 / setup.hidden**0.5)  # logits of about 1
+    x, labels = random(setup.length // group.size(), BATCH, setup.hidden), _tokens(setup, LEAST_K * group.size())
+
+    def run(losses_of: Callable[[Tensor], Tensor]) -> Results:
+        layer.zero_grad()
+        losses = losses_of(hidden := x.clone().requires_grad_())
+        losses.backward(1.0 + labels % 3)
+        results = {"a token's loss": losses.detach()[..., None], "the output layer's input gradient": hidden.grad}
+        if layer.weight.requires_grad:
+            results["the output layer's weight gradient"] = layer.weight.grad
+        return results
+
+    for trains in (True, False):
+        layer.requires_grad_(trains)
+        yield Trial(
+            partial(run, lambda hidden: vocab_parallel_cross_entropy(layer(hidden)[0], labels)),
+            partial(run, lambda hidden: mc2.linear_cross_entropy(hidden, layer.weight, labels, group=group)),
+        )
+
+
+def _tokens(setup: Setup, vocabulary: int) -> Tensor:
+    """The same on every rank, and from every rank's part of the vocabulary, which a text's bytes would not be."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    return torch.randint(vocabulary, (setup.length, BATCH), generator=generator, device="cpu").to(setup.device)
+
+
 def _gradients(model: Any) -> Results:
     # Each gradient is one long row: a single row of an embedding's can be all rounding.
     trained = ((name, parameter.grad) for name, parameter in model.named_parameters() if parameter.requires_grad)
@@ -193,6 +249,8 @@ CHECKS = (
     Check("frozen GPT", partial(_train, change=gpt.freeze_linears)),
     Check("LoRA", partial(_train, change=_add_adapters)),
     Check("all-reduce", _prefill, (ALL_REDUCE,)),
+    Check("embedding", _embedding, ("lookup_reduce_scatter", "all_gather_lookup"), needs_operators=False),
+    Check("fused loss", _loss, ("all_gather_cross_entropy",), needs_operators=False),
     Check("MoE", _experts, (DISPATCH, COMBINE), needs_operators=False),
     FP8,
     INT8,

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mc2
+from mc2.autograd import loss
 from mc2.bench.checks import CHECKS, Setup
 from mc2.bench.verdicts import judge
 from tests.support import models, npu_double
@@ -33,14 +34,16 @@ def on_the_operators(name):
 class WrongPiece(TorchDispatchMode):
     """On rank 1, spoils the last row of each matmul of an odd size. Stock's linears make none."""
 
-    def __init__(self, factor):
+    def __init__(self, factor, lookups=False):
         super().__init__()
-        self.factor = factor
+        self.factor, self.lookups = factor, lookups
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         out = operator(*args, **kwargs or {})
         if operator.overloadpacket is torch.ops.aten.mm and dist.get_rank() == 1 and any(n % 8 for n in out.shape):
             out[-1] *= self.factor
+        if operator is torch.ops.aten.index_select.out and dist.get_rank() == 1 and self.lookups:
+            out *= self.factor  # any one row may be another rank's token
         return out
 
 
@@ -48,17 +51,44 @@ class WrongPiece(TorchDispatchMode):
 @on_ranks(2, cpu_only=True)
 def test_every_check_finds_one_wrong_row_of_a_piece_on_one_rank():
     for name in NAMED:
-        with WrongPiece(1.1):
+        with WrongPiece(1.1, lookups=name == "embedding"):
             found = verdict(name, in_pieces=True)
-        assert (name, found.result, found.why[:8]) == (name, "FAILED", "mismatch")
+        assert (name, found.result, found.why[:8]) == (name, "FAILED", "mismatch"), name
         assert verdict(name, in_pieces=True).result == "ok"
     with WrongPiece(math.nan):
         assert verdict("GPT", in_pieces=True).difference == math.inf
 
 
+@pytest.mark.megatron
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_each_result_of_the_embedding_and_the_fused_loss_is_compared(dtype):
+    def too_large(owner, name):
+        stock = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *args: stock(*args) * 1.2)
+
+    def wrong_loss(*args, stock=loss._combine):
+        losses, softmax = stock(*args)
+        return losses.index_fill(0, torch.tensor([5]), 1.0), softmax
+
+    def overwriting(total, dim, rows, terms):
+        return total.index_copy_(dim, rows, terms)
+
+    for name, fault, where in (
+        ("embedding", mock.patch.object(torch.Tensor, "index_add_", overwriting), "the embedding's gradient"),
+        ("fused loss", mock.patch.object(loss, "_combine", wrong_loss), "a token's loss"),
+        ("fused loss", too_large(loss, "_input_terms"), "input gradient"),
+        ("fused loss", too_large(loss, "_weight_gradient"), "weight gradient"),
+    ):
+        with fault:
+            found = verdict(name, dtype=dtype)
+        assert (found.result, found.why[-len(where) :]) == ("FAILED", where)
+        assert verdict(name, dtype=dtype).result == "ok"
+
+
 @on_ranks(2, cpu_only=True)
 def test_operators_that_swap_two_ranks_rows_are_found():
-    for name in [name for name in NAMED if name not in ("all-reduce", "MoE")]:
+    for name in [name for name in NAMED if NAMED[name].needs_operators and name != "all-reduce"]:
         with npu_double.installed(npu_double.ASCEND_950 if name == "fp8" else npu_double.A2, fault="swap"):
             found = on_the_operators(name)
         assert (name, found.result, found.why[:8], found.path[:6]) == (name, "FAILED", "mismatch", "ascend")

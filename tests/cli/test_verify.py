@@ -12,9 +12,10 @@ from tests.support import npu_double
 from tests.support.commands import MC2, finish, run, run_as_ranks, start, succeeded
 
 VERIFY = [*MC2, "verify", "--device", "cpu"]
+NO_OPERATORS = ("embedding", "fused loss", "MoE")
 
 
-def checks_in(output, count=18):
+def checks_in(output, count=22):
     """Each check's result, losses and path."""
     rows = re.findall(r"^(\S.*?) +(ok|fell back|FAILED) +\S+ +(?:(\S+) -> (\S+) +)?(.*)$", output, re.MULTILINE)
     assert len(rows) == count
@@ -39,14 +40,14 @@ def test_verify_passes_on_the_pipelined_path(tmp_path):
         assert "x3" in path or "in pieces" not in name
         assert float(last) < float(first) if "GPT" in name or "LoRA" in name else not first
     assert f"Python {platform.python_version()}, torch {torch.__version__}, Megatron 0." in output
-    assert output.endswith("\nOK: all 18 checks match stock Megatron within 1e-04 on CPU.\n")
+    assert output.endswith("\nOK: all 22 checks match stock Megatron within 1e-04 on CPU.\n")
 
 
 def test_verify_reaches_every_operator_of_an_a2_and_the_fallback(broken_mindspeed):
     command = [*MC2, "verify", "--ranks", "2", "--steps", "1", "--seq-length", "8", "--no-mindspeed"]
     output = succeeded(run(command, path=[npu_double.PATH, broken_mindspeed])).stdout
-    for name, (result, _, path) in checks_in(output, count=16).items():
-        assert (name, result, "ascend" in path) == (name, "ok", "in pieces" not in name and name != "MoE")
+    for name, (result, _, path) in checks_in(output, count=20).items():
+        assert (name, result, "ascend" in path) == (name, "ok", "in pieces" not in name and name not in NO_OPERATORS)
     assert re.match(
         r"mc2 verify: 2 NPU ranks \(Ascend910B3\).*\n.*torch_npu 2.7.1, CANN 8.3.RC1.*no MindSpeed\n", output
     )
@@ -64,8 +65,8 @@ def test_verify_loads_mindspeed_before_megatron_and_keeps_its_flags_from_it(brok
 def test_verify_joins_torchruns_ranks_and_fails_when_nothing_is_fused():
     results = run_as_ranks(2, [*VERIFY, "--steps", "1", "--seq-length", "8", "--mc2-backend", "reference"])
     assert [result.returncode for result in results] == [1, 1]
-    assert results[0].stdout.count("\n    not fused: chosen in the settings\n") == 9
-    assert "\nFAILED: 9 of 18 checks" in results[0].stdout
+    assert results[0].stdout.count("\n    not fused: chosen in the settings\n") == 11
+    assert "\nFAILED: 11 of 22 checks" in results[0].stdout
     assert results[1].stdout == ""
 
 
