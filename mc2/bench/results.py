@@ -8,7 +8,7 @@ from tabulate import tabulate
 from mc2.bench.cases import CHUNKED, DIRECT, GEMM, MC2, SERIAL, STOCK, TRANSFER
 from mc2.core.files import replacing
 
-_COLOURS = {GEMM: "#d9d9d9", STOCK: "#595959", SERIAL: "#969696", CHUNKED: "#e6a23c", MC2: "#1f6fb2"}
+COLOURS = {GEMM: "#d9d9d9", STOCK: "#595959", SERIAL: "#969696", CHUNKED: "#e6a23c", MC2: "#1f6fb2"}
 
 
 def add_ratios(contenders: dict[str, dict[str, Any]]) -> None:
@@ -54,7 +54,7 @@ def draw_chart(document: dict[str, Any], path: Path) -> None:
     cases = document["cases"]
     figure = Figure(figsize=(9, 1.6 + 0.75 * len(cases)), layout="constrained")
     axes = figure.subplots()
-    for slot, (name, colour) in enumerate(_COLOURS.items()):
+    for slot, (name, colour) in enumerate(COLOURS.items()):
         bars = [
             (row + 0.17 * (slot - 2), case["contenders"][name]["median_ms"] / case["contenders"][STOCK]["median_ms"])
             for row, case in enumerate(cases)
@@ -70,7 +70,7 @@ def draw_chart(document: dict[str, Any], path: Path) -> None:
     axes.set_xlabel("median time, as a share of stock Megatron's (shorter is faster)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(document["setup"], fontsize=10)
-    figure.legend(loc="outside lower center", ncols=len(_COLOURS), frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(COLOURS), frameon=False)
     with replacing(path) as draft:
         figure.savefig(draft, dpi=110)
 

@@ -17,7 +17,7 @@ from tqdm import tqdm
 import mc2
 from mc2.backends import scaled
 from mc2.backends.ascend_limits import LEAST_K
-from mc2.bench import gpt, link, loss_case, moe, results
+from mc2.bench import gpt, link, loss_case, moe, outputs, results
 from mc2.bench.cases import GEMM, LORA_RANK, MC2, PAIR, TRANSFER, Cases, fused
 from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, Shape, parse_shape
 from mc2.bench.timing import Contender, compare
@@ -25,10 +25,9 @@ from mc2.cli import ranks
 from mc2.core import devices, eight_bit
 from mc2.core.arguments import add_setting_flags, settings_from
 from mc2.core.call import ALL_REDUCE, GATHER, SCATTER
-from mc2.core.files import check_writable, replacing, user_path
+from mc2.core.files import replacing, user_path
 from mc2.core.log import logger
 
-FORMAT_VERSION = 1
 _GROUPS = ("ops", "layers", "step", "lora", "all-reduce", "uneven", "quantized", "loss", "moe", "fp8")
 
 Planned = tuple[str, str, Callable[[], list[Contender]]]
@@ -38,15 +37,21 @@ Planned = tuple[str, str, Callable[[], list[Contender]]]
 def main(argv: list[str]) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
+    args.cases = args.cases or (("ops", "layers") if args.shape and not args.model else ("ops", "layers", "step"))
     if args.chart and not importlib.util.find_spec("matplotlib"):
         parser.error("--chart needs matplotlib: pip install matplotlib")
     if args.chart and args.chart.suffix not in (".png", ".svg", ".pdf"):
         parser.error("--chart must end in .png, .svg or .pdf")
-    for output in filter(None, (args.json, args.chart)):
-        try:
-            check_writable(output)
-        except OSError as error:
-            parser.error(str(error))
+    if unused := _unused_flag(args):
+        parser.error(f"{unused} has no effect on --cases {' '.join(args.cases)} as given. Drop it, or add a case.")
+    files = [os.path.realpath(user_path(file)) for file in (args.json, args.chart, args.mc2_tune) if file]
+    if len(set(files)) < len(files):
+        parser.error("two of --json, --chart and --mc2-tune name one file. Give each its own.")
+    try:
+        outputs.check_replaceable(args.json, outputs.is_our_json)
+        outputs.check_replaceable(args.chart, outputs.is_our_chart)
+    except OSError as error:
+        parser.error(str(error))
     if args.link:
         if args.device not in ("auto", "cpu") or (ranks.is_rank() and not link.is_private()):
             parser.error(
@@ -94,6 +99,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _unused_flag(args: argparse.Namespace) -> str | None:
+    """The first flag that was given, and that none of the chosen cases reads."""
+    cases = set(args.cases)
+    if any(wanted.ratio for wanted in args.link or ()):
+        cases.add("ops")  # the rate is found on the first shape
+    of_the_model = {"step"} if args.shape or not args.model else set(_GROUPS) - {"moe"}
+    readers = {
+        "shape": set(_GROUPS) - {"step"},
+        "model": of_the_model,
+        "seq_length": of_the_model,
+        "mc2_all_gather_recomputation": {"layers", "step", "fp8", *["moe"] * (not args.shape)},
+        "mc2_tune": set(_GROUPS) - {"loss", *["moe"] * bool(args.shape)},  # without --shape, moe also times a step
+    }
+    unused = (name for name, reading in readers.items() if getattr(args, name) is not None and not cases & reading)
+    return next((f"--{name.replace('_', '-')}" for name in unused), None)
+
+
 def _bench(args: argparse.Namespace, device: torch.device) -> int:
     world, leader = dist.get_world_size(), dist.get_rank() == 0
     dtype = args.dtype or ("float32" if device.type == "cpu" else "bfloat16")
@@ -134,12 +156,12 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
                 _write_json(args.json, document)
     progress.close()
     if leader and args.chart:
+        outputs.check_replaceable(args.chart, outputs.is_our_chart)
         results.draw_chart(document, args.chart)
     return 0
 
 
 def _linears(args: argparse.Namespace, world: int, device: torch.device) -> list[tuple[str, Shape]]:
-    args.cases = args.cases or (("ops", "layers") if args.shape and not args.model else ("ops", "layers", "step"))
     model = MODELS[args.model or "small"]
     if not args.model and (device.type == "npu" or args.mc2_backend == "ascend"):
         model = model.widened(LEAST_K * world)  # the smallest k of any pass is hidden / TP
@@ -180,7 +202,8 @@ def _plan(args: argparse.Namespace, cases: Cases, linears: list[tuple[str, Shape
         for state, frozen in states.items():
             yield f"GPT step, {state}", sizes, partial(cases.step, args.gpt, frozen)
     if "fp8" in args.cases:
-        yield f"{PAIR} layer, trained in FP8", str(linears[0][1]), partial(cases.in_fp8, linears[0][1])
+        for shape in args.shape or [linears[0][1]]:
+            yield f"{PAIR} layer, trained in FP8", str(shape), partial(cases.in_fp8, shape)
     if "quantized" in args.cases:
         yield from _plan_quantized(args, cases, [shape for kind, shape in linears if kind == "column"])
 
@@ -226,7 +249,7 @@ def _describe(device: torch.device, dtype: str) -> dict[str, Any]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     oversubscribed = device.type == "cpu" and int(os.environ.get("LOCAL_WORLD_SIZE", world)) > cores
     return {
-        "version": FORMAT_VERSION,
+        "version": outputs.FORMAT_VERSION,
         "setup": f"{world} {device.type.upper()} ranks ({hardware}, {dist.get_backend()}), {dtype}"
         + (f", oversubscribed on {cores} cores" if oversubscribed else ""),
         "device": device.type,
@@ -243,5 +266,6 @@ def _describe(device: torch.device, dtype: str) -> dict[str, Any]:
 
 def _write_json(path: Path | None, document: dict[str, Any]) -> None:
     if path:
+        outputs.check_replaceable(path, outputs.is_our_json)  # a long run leaves time for another file to appear
         with replacing(path) as draft:
             draft.write_text(json.dumps(document, indent=1) + "\n")

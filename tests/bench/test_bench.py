@@ -4,18 +4,21 @@ import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 
 from mc2.bench import link, memory, results
 from mc2.bench.shapes import MODELS, Shape, parse_shape
-from mc2.cli import main
+from mc2.cli import main, ranks
 from tests.support import models, npu_double
 from tests.support.commands import MC2, run, succeeded
 from tests.support.pool import on_ranks
 
+STORED = Path(__file__).parents[1] / "stored"
 QUICK = [*MC2, "bench", "--device", "cpu", "--repeats", "2", "--shape", "32x16x8"]
 
 
@@ -94,6 +97,74 @@ def test_an_output_that_is_no_regular_file_is_refused_before_the_ranks_start(tmp
     with pytest.raises(SystemExit, match="2"):
         main(["bench", "--json", str(tmp_path / "pipe")])
     assert "Name a regular file" in capsys.readouterr().err
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys):
+    """What bench says in place of starting its ranks, or None if it would start them."""
+    monkeypatch.setattr(ranks, "launch", lambda *_: 0)
+
+    def said(*words):
+        try:
+            main(["bench", *map(str, words)])
+        except SystemExit:
+            return capsys.readouterr().err.splitlines()[-1]
+        return None
+
+    return said
+
+
+@pytest.mark.parametrize(
+    ("flag", "ignored_with", "read_with"),
+    [
+        ("--shape 8x8x8", "--cases step", "--cases step ops"),
+        ("--model small", "--cases moe", "--cases loss"),
+        ("--model small", "--cases ops --shape 8x8x8", "--shape 8x8x8"),
+        ("--seq-length 8", "--shape 8x8x8", ""),
+        ("--seq-length 8", "--cases ops loss", "--cases ops --model small"),
+        ("--mc2-all-gather-recomputation", "--cases ops lora", "--cases layers"),
+        ("--mc2-tune plans.json", "--cases loss", "--cases ops"),
+    ],
+)
+def test_a_flag_that_the_chosen_cases_ignore_is_refused(flag, ignored_with, read_with, refusal):
+    assert f"{flag.split()[0]} has no effect" in refusal(*f"{flag} {ignored_with}".split())
+    assert refusal(*f"{flag} {read_with}".split()) is None
+
+
+def test_only_its_own_json_is_replaced(refusal, tmp_path):
+    ours, file = json.loads((STORED / "bench-v1.json").read_text()), tmp_path / "results.json"
+    for content in ("", json.dumps(ours)):
+        file.write_text(content)
+        assert refusal("--json", file) is None
+    changed = [ours | {"version": 2}, ours | {"notes": "mine"}, {"version": 1}, [1]]
+    for content in (
+        (STORED / "tuning-v1.json").read_bytes(),
+        b"\xff notes",
+        *(json.dumps(x).encode() for x in changed),
+    ):
+        file.write_bytes(content)
+        assert "cannot tell that it wrote" in refusal("--json", file)
+        assert file.read_bytes() == content
+    assert "name one file" in refusal("--json", tmp_path / "new.svg", "--chart", tmp_path / "new.svg")
+
+
+@pytest.mark.parametrize("suffix", ["png", "svg", "pdf"])
+def test_only_its_own_chart_is_replaced(suffix, refusal, tmp_path):
+    from matplotlib.figure import Figure
+
+    file = tmp_path / f"chart.{suffix}"
+    results.draw_chart(json.loads((STORED / "bench-v1.json").read_text()), file)
+    assert refusal("--chart", file) is None
+    (figure := Figure(figsize=(9, 3.1))).subplots().bar([0, 1], [1, 2])
+    figure.savefig(file, dpi=110)
+    assert "cannot tell that it wrote" in refusal("--chart", file)
+    file.write_text("notes")
+    assert "cannot tell that it wrote" in refusal("--chart", file)
+
+
+def test_the_readmes_command_can_draw_its_chart_again(refusal, tmp_path):
+    assert refusal("--chart", shutil.copy(STORED.parents[1] / "docs/speed.png", tmp_path)) is None
+    assert "cannot tell" in refusal("--chart", shutil.copy(STORED.parents[1] / "docs/fp8.png", tmp_path))
 
 
 @pytest.mark.slow
