@@ -1,7 +1,9 @@
 """``mc2 export``: an adapter as a peft one, or merged into its base. It needs one process, and no Megatron."""
 
 import argparse
+import signal
 import sys
+import threading
 from pathlib import Path
 
 from mc2.core.files import user_path
@@ -20,6 +22,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--merge", action="store_true", help="write a whole model, in the base's dtype")
     parser.add_argument("--no-check-base", action="store_true", help="accept other base weights of the same shapes")
     args = parser.parse_args(argv)
+    is_main = threading.current_thread() is threading.main_thread()
+    # By default, SIGTERM would leave the drafts on the disk until the next run.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number)) if is_main else None
     try:
         _export(args.adapter, args.base, args.to, args.merge, not args.no_check_base)
     except (OSError, ValueError, ModuleNotFoundError) as error:
@@ -29,22 +34,35 @@ def main(argv: list[str]) -> int:
     except KeyboardInterrupt:
         print("mc2 export: interrupted.", file=sys.stderr)
         return 130
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)
     return 0
 
 
 def _export(adapter: Path, base: str, folder: Path, merge: bool, check_base: bool) -> None:
     writer = merging if merge else to_peft
     require("transformers", *[] if merge else ["peft"])
-    folders.check_target(folder, writer.KIND, ())
-    if folder.resolve() in (adapter.resolve(), user_path(base).resolve()):
-        raise ValueError(f"{folder} is also read from. Name another folder with --to.")
     print(f"reading {adapter}", file=sys.stderr)
-    contents = None if (adapter / to_peft.CONFIG).exists() else adapter_file.read(adapter_file.locate(adapter))
-    print(f"checking it against {base}", file=sys.stderr)
+    is_pefts = (adapter / to_peft.CONFIG).exists()
+    contents = None if is_pefts else adapter_file.read(adapter_file.locate(adapter))
     checkpoint = Checkpoint(base)
+    target = folders.Target(folder, writer.KIND, [adapter, checkpoint.folder])
     options, tensors = contents or from_peft.read(adapter, checkpoint)
-    unfused = trained.unfused(options, tensors, checkpoint)
-    if check_base:
-        trained.check_base(options, tensors, checkpoint, adapter)
-    writer.write(unfused, checkpoint, folder)
-    print(f"wrote a {writer.KIND} to {folder}")
+    has_samples, fingerprints = (
+        from_peft.base_of(adapter) if is_pefts else (True, adapter_file.base_of(adapter_file.locate(adapter)))
+    )
+    unfused = trained.unfused(options, tensors, fingerprints, checkpoint)
+    if merge:
+        _ = checkpoint.places  # so that a base that cannot be used is refused before the folder is made
+    if not has_samples:
+        unfused.samples.clear()  # they come from this very base, and would vouch for it
+    if check_base and has_samples:
+        print(f"checking it against {base}", file=sys.stderr)
+        trained.check_base(options, tensors, unfused, checkpoint, adapter)
+    if check_base and not has_samples:
+        print(from_peft.unchecked(adapter, checkpoint), file=sys.stderr)
+    elif check_base and not fingerprints:
+        print("the adapter is from an older mc2, so that check cannot tell a light fine-tune apart", file=sys.stderr)
+    writer.write(unfused, checkpoint, target, adapter)
+    print(f"wrote a {writer.KIND.name} to {folder}")

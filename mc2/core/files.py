@@ -1,8 +1,10 @@
 """Paths as people type them, and writing a file so that readers see all of it or none."""
 
+import fcntl
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,7 +27,10 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     check_regular(path := user_path(path))
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(f"{path} is read-only. Make it writable, or name another file.")
-    folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
+    parents = Path(os.path.realpath(path)).parents
+    if any(parent.name in ("blobs", "snapshots") and parent.parent.name.startswith("models--") for parent in parents):
+        raise PermissionError(f"{path} is in the Hugging Face Hub's cache, or links into it. Name another path.")
+    folder = next(parent for parent in parents if parent.exists())
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder. Move it away, or name another path.")
     if not os.access(folder, os.W_OK | os.X_OK):
@@ -37,15 +42,56 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path to write to, which takes the place, mode and owner of ``path`` once the block succeeds."""
     check_writable(path)
     target = Path(os.path.realpath(user_path(path)))
+    with drafting(target) as folder:
+        yield folder / target.name
+        put_in_place(folder / target.name, target)
+
+
+@contextmanager
+def drafting(target: Path, alone: bool = False) -> Iterator[Path]:
+    """Yield an empty folder beside ``target``, and remove those that killed writers of ``target`` left.
+
+    ``alone`` raises OSError if another writer is still at work.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
-    # In a private folder, nobody can read the draft before it has the target's mode.
-    with tempfile.TemporaryDirectory(prefix=".mc2-", dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        yield draft
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
-        with suppress(OSError):  # the file is new, or the file system has no modes, or it is not ours to give away
-            shutil.copymode(target, draft)
-            os.chown(draft, -1, target.stat().st_gid)
-            os.chown(draft, target.stat().st_uid, -1)
-        draft.replace(target)
+    prefix = f".mc2-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    own = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
+    try:
+        with (own / "new").open("wb") as lock:
+            with suppress(OSError):  # on a file system without locks, no writer can be proved dead
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                (own / "new").rename(own / "lock")  # only now, so that a free lock always means a dead writer
+            others = [x.parent for x in target.parent.glob(f"{prefix}*/lock") if x.parent != own]
+            if [other for other in others if _remove_unless_live(other)] and alone:
+                raise OSError(f"another process is writing to {target.parent}. Wait for it, or name another folder.")
+            (own / "drafts").mkdir(0o700)  # nobody can read a draft before it has the target's mode
+            yield own / "drafts"
+    finally:
+        _remove(own)
+
+
+def _remove_unless_live(folder: Path) -> bool:
+    """Whether its writer is live. The system frees a lock however its process ends."""
+    try:
+        with (folder / "lock").open("r+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    _remove(folder)
+    return False
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder / "drafts", ignore_errors=True)  # before the lock, in case this is cut off too
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def put_in_place(draft: Path, target: Path) -> None:
+    """The draft gets the name, mode and owner of ``target``. Another hard link to that keeps the old content."""
+    with draft.open("rb") as written:
+        os.fsync(written.fileno())
+    with suppress(OSError):  # the file is new, or the file system has no modes, or it is not ours to give away
+        shutil.copymode(target, draft)
+        os.chown(draft, -1, target.stat().st_gid)
+        os.chown(draft, target.stat().st_uid, -1)
+    draft.replace(target)

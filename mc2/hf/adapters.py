@@ -1,9 +1,11 @@
 """``mc2.hf.save_adapter`` and ``load_adapter``: mc2.lora's saving and loading, in peft's format."""
 
+import functools
 import os
 from pathlib import Path
 
 import torch.distributed as dist
+from safetensors import SafetensorError
 from torch import Tensor
 
 from mc2.core.files import user_path
@@ -13,33 +15,49 @@ from mc2.hf.checkpoint import Checkpoint, Repository, require
 from mc2.hf.names import in_local_spec
 from mc2.layers.model_layers import AnyModel, Model, named_modules
 from mc2.lora import storage
+from mc2.lora.fingerprints import Fingerprints
 from mc2.lora.injection import adapters_of
 from mc2.lora.model_tensors import model_tensors
 from mc2.lora.options import Options
 from mc2.lora.ranks import failing_together, from_all
 
 
-def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
+def save_adapter(model: Model, folder: str | os.PathLike[str], *, check_base: bool = True) -> None:
     """Write a folder that ``peft.PeftModel.from_pretrained`` loads. Call it on every rank.
 
-    The folder must be new, empty, or from an earlier call.
+    The folder must be new, empty, or from an earlier call. ``check_base=False`` accepts a model whose frozen weights
+    are no longer those that it was loaded with.
     """
     require("peft")  # here, because only rank 0 imports it, and the others would wait
-    checkpoint, target = _checkpoint_of(model), user_path(folder)
+    checkpoint = _checkpoint_of(model)
+    options, tensors, base = storage.gathered(model)
     with failing_together():
         if dist.get_rank() == 0:
-            folders.check_target(target, to_peft.KIND, to_peft.FILES)
-    options, tensors = storage.gathered(model)
+            target = folders.Target(user_path(folder), to_peft.KIND, [checkpoint.folder])
+            unfused = trained.unfused(options, tensors, base, checkpoint)
+    if check_base:
+        _check_base(base, checkpoint)
     with failing_together():
         if dist.get_rank() == 0:
-            to_peft.write(trained.unfused(options, tensors, checkpoint), checkpoint, target)
-            try:
-                trained.check_base(options, tensors, checkpoint, target)
-            except ValueError:
-                warn_once(
-                    f"the model's base weights are no longer those of {checkpoint.name}, or that cannot be read. "
-                    f"On {checkpoint.name}, the adapter in {target} may not give the model that was trained."
-                )
+            to_peft.write(unfused, checkpoint, target)
+
+
+def _check_base(base: Fingerprints, checkpoint: Checkpoint) -> None:
+    """Each rank reads a share of the checkpoint, so that none waits long."""
+    key = problem = None
+    try:
+        key = trained.differing(dict(sorted(base.items())[dist.get_rank() :: dist.get_world_size()]), checkpoint)
+    except (OSError, ValueError, SafetensorError) as error:  # not worth the training
+        problem = str(error).removeprefix("mc2: ")
+    keys, problems = (list(filter(None, found)) for found in zip(*from_all([key, problem]), strict=True))
+    if keys:
+        raise ValueError(
+            f"mc2: the model's {keys[0]} is no longer that of {checkpoint.name}, and the adapter does not hold the "
+            "change, so peft would give another model. That happens after mc2.lora.merge, or if a trained tensor is "
+            "frozen again. To save it for the changed base, use mc2.lora.save, or pass check_base=False."
+        )
+    if problems:
+        warn_once(f"the model could not be compared with its base, {checkpoint.name}: {problems[0]}")
 
 
 def load_adapter(model: AnyModel, folder: str | os.PathLike[str], *, check_base: bool = True) -> AnyModel:
@@ -50,9 +68,10 @@ def load_adapter(model: AnyModel, folder: str | os.PathLike[str], *, check_base:
     checkpoint = _checkpoint_of(model)
     in_a_linear = [entry.key for entry in model_tensors(model) if entry.key.endswith(".layer_norm_weight")]
     spelling = {".".join(in_local_spec(key)): key for keys in from_all(in_a_linear) for key in keys}
+    source = functools.cache(lambda: locate(folder))
 
     def read(_: Path) -> tuple[Options, dict[str, Tensor]]:
-        options, tensors = from_peft.read(locate(folder), checkpoint)
+        options, tensors = from_peft.read(source(), checkpoint)
         for _linear, adapter in adapters_of(model):
             if adapter.options.rank != options.rank:
                 raise ValueError(
@@ -62,7 +81,13 @@ def load_adapter(model: AnyModel, folder: str | os.PathLike[str], *, check_base:
                 )
         return options, {spelling.get(key, key): tensor for key, tensor in tensors.items()}
 
-    return storage.put(model, user_path(folder), read, check_base)
+    def base_of(_: Path) -> Fingerprints:
+        has_samples, base = from_peft.base_of(source())
+        if not has_samples:
+            warn_once(from_peft.unchecked(source(), checkpoint))
+        return base
+
+    return storage.put(model, user_path(folder), read, base_of, check_base)
 
 
 def locate(folder: str | os.PathLike[str]) -> Path:

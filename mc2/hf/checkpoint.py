@@ -16,6 +16,7 @@ from torch import Tensor
 from mc2.core.files import user_path
 from mc2.hf.architecture import Architecture
 from mc2.hf.names import renamed, stack_of, table_of
+from mc2.lora.adapter_file import PEFT_CONFIG
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
@@ -68,12 +69,19 @@ class Repository:
     def fetch(self, *patterns: str) -> Path:
         """The folder, with those files if the repository has them. Files in the cache cost no request."""
         if self._on_hub and (missing := [name for name in patterns if not (self.folder / name).exists()]):
-            from huggingface_hub import snapshot_download
+            from huggingface_hub import constants, snapshot_download
 
-            try:
-                snapshot_download(self.name, revision=self.folder.name, allow_patterns=missing)
-            except Exception as error:
-                raise ValueError(f"the download failed: {_one_line(error)} Run it again to go on.") from error
+            # Offline, asking for each by itself costs nothing, and tells which one the cache lacks.
+            for asked in [[name] for name in missing] if constants.HF_HUB_OFFLINE else [missing]:
+                try:
+                    snapshot_download(self.name, revision=self.folder.name, allow_patterns=asked)
+                except Exception as error:
+                    raise ValueError(
+                        f"HF_HUB_OFFLINE is set, and {asked[0]} of {self.name} is not in the cache. Unset it for one "
+                        f"run, or name the folder {self.folder} to use only what is there."
+                        if constants.HF_HUB_OFFLINE
+                        else f"the download failed: {_one_line(error)} Run it again to go on."
+                    ) from error
         return self.folder
 
 
@@ -91,10 +99,12 @@ class Checkpoint:
             self.repository = Repository(name_or_folder, "config.json")
             self.name, self.folder = self.repository.name, self.repository.folder
             if not (self.folder / "config.json").is_file():
-                is_adapter = (self.folder / "adapter_config.json").exists()
+                is_adapter = (self.folder / PEFT_CONFIG).exists()
                 raise ValueError("it is an adapter. Name its base model." if is_adapter else "it has no config.json.")
-            self.architecture = Architecture(read_json(self.folder / "config.json"))
+            self._config = read_json(self.folder / "config.json")
+            self.architecture = Architecture(self._config)
         self.table = table_of(self.architecture)
+        self.verified: set[object] = set()  # what trained.differing has already found in the weights
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -111,7 +121,10 @@ class Checkpoint:
     def places(self) -> dict[str, Place]:
         """Of every tensor that the config calls for. A missing, misshapen or extra one is an error."""
         with self._explained():
-            stored = dict(self._headers())
+            stored: dict[str, Any] = {}
+            for name, header in self._headers():
+                if stored.setdefault(name, header) != header:
+                    raise ValueError(f"it has {name} in both {stored[name][0]} and {header[0]}. Save it again.")
             is_tied = self.architecture.gpt["share_embeddings_and_output_weights"]
             places = {}
             for fusion in self.table.values():
@@ -136,8 +149,19 @@ class Checkpoint:
     @functools.cached_property
     def files(self) -> list[str]:
         if not any((self.folder / name).exists() for name in (SINGLE, INDEX)):
-            self.repository.fetch(SINGLE, INDEX)
-        if (self.folder / SINGLE).exists():
+            self.repository.fetch(SINGLE, INDEX, PEFT_CONFIG)
+        if (self.folder / PEFT_CONFIG).exists():
+            raise ValueError(
+                f"it also holds a peft adapter, which transformers would apply. Move {PEFT_CONFIG} and the adapter's "
+                "weights to a folder of their own, and load or merge them from there."
+            )
+        usual = SINGLE if (self.folder / SINGLE).exists() else INDEX
+        if (named := self._config.get("transformers_weights")) not in (None, usual):
+            raise ValueError(
+                f"its config.json has transformers_weights = {named!r}, and mc2 reads only {SINGLE} or {INDEX}. "
+                "Load the model in transformers, and write it to a new folder with save_pretrained."
+            )
+        if usual == SINGLE:
             return [SINGLE]
         if not (self.folder / INDEX).exists():
             raise ValueError(

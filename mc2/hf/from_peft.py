@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,19 +13,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mc2.hf.checkpoint import Checkpoint, Reader, read_json
+from mc2.hf.folders import NOTES
 from mc2.hf.names import EMBEDDING, Fusion, renamed, stack_of
-from mc2.hf.to_peft import CONFIG, NOTES, NOTES_VERSION, PREFIX, WEIGHTS
+from mc2.hf.to_peft import CONFIG, NOTES_VERSION, PREFIX, WEIGHTS
 from mc2.hf.trained import samples_of
+from mc2.lora import adapter_file, fingerprints
 from mc2.lora.options import Options, checked_options
 
 _UNDERSTOOD = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
-    # The tensors show what these chose.
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    # These chose what was saved whole, and peft loads each such tensor.
     *("modules_to_save", "bias", "ensure_weight_tying"),
     # These leave the function alone.
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
     *("inference_mode", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "fan_in_fan_out"),
+}
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("target_modules", "exclude_modules", "layers_pattern"), str | list),
+    **dict.fromkeys(("target_parameters", "modules_to_save"), list),
+    **dict.fromkeys(("rank_pattern", "alpha_pattern"), dict),
+    "layers_to_transform": int | list,
 }
 _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -40,6 +49,7 @@ def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tenso
         config = _config(folder)
         stored, notes = _tensors(folder)
         factors = _take_factors(stored, config, checkpoint)
+        _check_targets(set(factors), config, checkpoint)
         scale = _scale(config, config["r"], config["lora_alpha"])
         fused = {name: pair for name, fusion in checkpoint.table.items() if (pair := _fused(fusion, factors, scale))}
         tensors = _take_whole(stored, checkpoint)
@@ -50,10 +60,12 @@ def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tenso
         rank = max(len(a) for a, _ in fused.values())
         is_plain = rank == config["r"] and not config.get("use_rslora")
         alpha, dropout = config["lora_alpha"] if is_plain else scale * rank, config.get("lora_dropout") or 0.0
-        options = checked_options(rank, alpha, notes.get("dropout", dropout), _targets(list(fused), checkpoint))
-    except ValueError as error:
+        if not dropout and any(".experts." in name for name in fused):  # peft's config cannot hold it there
+            dropout = notes.get("dropout", 0.0)
+        options = checked_options(rank, alpha, dropout, _targets(list(fused), checkpoint))
+    except (ValueError, re.error) as error:
         raise ValueError(f"cannot use the adapter {folder}: {str(error).removeprefix('mc2: ')}") from error
-    samples = safetensors.torch.load(base64.b64decode(notes["base_samples"])) if notes else {}
+    samples = _samples(notes)
     if unsampled := [name for name in fused if f"{name}.base_sample" not in samples]:
         samples |= {f"{x.name}.base_sample": x.values for x in samples_of(checkpoint, unsampled)}
     for name, (a, b) in fused.items():
@@ -61,16 +73,63 @@ def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tenso
         tensors[f"{name}.lora_A"] = F.pad(a, (0, 0, 0, rank - len(a)))
         tensors[f"{name}.lora_B"] = F.pad(b, (0, rank - len(a)))
         tensors[f"{name}.base_sample"] = samples[f"{name}.base_sample"]
+    _check_it_is_alone(folder, tensors)
     return options, tensors
+
+
+def base_of(folder: Path) -> tuple[bool, fingerprints.Fingerprints]:
+    """Whether a folder that ``read`` accepts has samples of its base, and its fingerprints. Only mc2 writes those."""
+    with safetensors.safe_open(folder / WEIGHTS, "pt") as opened:
+        notes = _notes(opened)
+    return bool(_samples(notes)), fingerprints.from_json(notes.get("base", {}))
+
+
+def unchecked(folder: Path, checkpoint: Checkpoint) -> str:
+    config = read_json(folder / CONFIG)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    return (
+        f"{folder} has no record of its base's weights, so nothing but the shapes could be checked. Its config names "
+        f"{name or 'no base'}{f' at revision {revision}' if revision else ''}. Make sure that {checkpoint.name} is "
+        "that model, and does not have this adapter merged in already."
+    )
+
+
+def _notes(opened: Any) -> dict[str, Any]:
+    notes = json.loads((opened.metadata() or {}).get(NOTES, "{}"))
+    return notes if notes.get("version") == NOTES_VERSION else {}
+
+
+def _samples(notes: dict[str, Any]) -> dict[str, Tensor]:
+    return safetensors.torch.load(base64.b64decode(notes["base_samples"])) if notes else {}
+
+
+def _check_it_is_alone(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """Nothing tells which of two adapters is the later, since copying a folder changes the dates."""
+    if not (file := folder / adapter_file.NAME).exists():
+        return
+    other = adapter_file.read(file)[1]
+    # The file also has the vocabulary's padding, and may have tensors that training left as the base has them.
+    if not all(
+        key in other and torch.equal(x, other[key][: len(x)].float()) for key, x in tensors.items() if "lora_" in key
+    ):
+        raise ValueError(
+            f"{folder} holds two different adapters: peft's, and {file.name} from mc2.lora.save. "
+            f"To use that file, name it. To use peft's, move the file away."
+        )
 
 
 def _config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         raise ValueError(f"it has no {CONFIG}. For a file from mc2.lora.save, use mc2.lora.load.")
-    config = {"r": 8, "lora_alpha": 8} | read_json(folder / CONFIG)
+    config: dict[str, Any] = {"r": 8, "lora_alpha": 8} | read_json(folder / CONFIG)
     if config.get("peft_type") != "LORA":
         raise ValueError(f"its peft_type is {config.get('peft_type')!r}, and mc2 has only LORA.")
     checked_options(config["r"], config["lora_alpha"], 0.0, None)
+    for name, kinds in _TYPES.items():
+        value, least = config.get(name), 1 if name == "rank_pattern" else -math.inf
+        numbers = value.values() if isinstance(value, dict) else ()
+        if not (isinstance(value, kinds | None) and all(isinstance(x, int | float) and x >= least for x in numbers)):
+            raise ValueError(f"its {name} is {value!r}, which peft does not take either.")
     # Each variant of LoRA is off by default, so this also refuses those that peft has yet to add.
     if key := min((key for key, value in config.items() if value and key not in _UNDERSTOOD), default=None):
         raise ValueError(
@@ -90,13 +149,13 @@ def _tensors(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise ValueError(f"it has no {WEIGHTS}. mc2 never unpickles a .bin file: load it in peft, and save it again.")
     try:
         with safetensors.safe_open(folder / WEIGHTS, "pt") as opened:
-            notes = json.loads((opened.metadata() or {}).get(NOTES, "{}"))
+            notes = _notes(opened)
             tensors = {renamed(key.removeprefix(PREFIX)): opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{WEIGHTS} is cut off or damaged ({error}). Copy or save it again.") from error
     if key := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
         raise ValueError(f"it has NaN or infinity in {key}. Use an adapter from before training diverged.")
-    return tensors, notes if notes.get("version") == NOTES_VERSION else {}
+    return tensors, notes
 
 
 def _scale(config: dict[str, Any], rank: int, alpha: float) -> float:
@@ -121,12 +180,15 @@ def _take_factors(stored: dict[str, Tensor], config: dict[str, Any], checkpoint:
             if stack := stack_of(fusion, module):
                 # peft wraps the experts once for each stack, so only the shapes tell whose factors are whose.
                 outer, sides = stack.name.rpartition(".")[0], fusion.shape()
-                owner = next((x for x in (outer, f"{outer}.base_layer") if _sides(stored, x) == sides), None)
-                if owner:
+                owners = [x for x in (outer, f"{outer}.base_layer") if _sides(stored, x) in (sides, sides[::-1])]
+                for owner in owners[:1]:
                     rank, scale = _rank_and_scale(config, stack.name)
-                    a, b = _pair(stored, owner, rank * experts, sides, checkpoint.name)
-                    b = b[stack.first_row : stack.first_row + rows, stack.expert :: experts]
-                    factors[module] = _Factors(a.chunk(experts)[stack.expert], b, scale)
+                    found = _sides(stored, owner) or sides
+                    a, b = _pair(stored, owner, rank * experts, found, checkpoint.name)
+                    a, b = a.chunk(experts)[stack.expert], b[:, stack.expert :: experts]
+                    if found != sides or (sides[0] == sides[1] and _transposes_stacks(config)):
+                        a, b = b.T, a.T
+                    factors[module] = _Factors(a, b[stack.first_row : stack.first_row + rows], scale)
                     used.add(owner)
             if any(f"{renamed(module)}.lora_{letter}.weight" in stored for letter in "AB"):
                 rank, scale = _rank_and_scale(config, module)
@@ -136,11 +198,57 @@ def _take_factors(stored: dict[str, Tensor], config: dict[str, Any], checkpoint:
     for owner in used:
         del stored[f"{owner}.lora_A.weight"], stored[f"{owner}.lora_B.weight"]
     if key := min((key for key in stored if ".lora_" in key), default=None):
-        raise ValueError(
-            f"it has {key}, which fits no linear of {checkpoint.name} that mc2 can adapt. mc2 has no adapter for an "
-            "embedding, a tied output layer or a router."
-        )
+        if re.search(r"(embed_tokens|lm_head|\.gate)\.(base_layer\.)?lora_", key):
+            why = "mc2 has no adapter for an embedding, a tied output layer or a router. Merge it in peft."
+        elif not key.startswith("model."):
+            why = f"It is not for a causal language model: its task_type is {config.get('task_type')!r}."
+        else:
+            why = "Name the base that it is for."
+        raise ValueError(f"it has {key}, which fits no linear of {checkpoint.name} that mc2 can adapt. {why}")
     return factors
+
+
+def _transposes_stacks(config: dict[str, Any]) -> bool:
+    """Before 0.19.1, peft took an expert's rows for its inputs. Before 0.18, it did not store its version."""
+    return [int(x) for x in re.findall(r"\d+", str(config.get("peft_version")))[:3]] < [0, 19, 1]
+
+
+def _check_targets(adapted: set[str], config: dict[str, Any], checkpoint: Checkpoint) -> None:
+    """peft goes by the config: it drops the factors of other modules, and makes up any that are missing."""
+    for fusion in checkpoint.table.values():
+        for module in fusion.rows if fusion.split is not None and "model.embed_tokens" not in fusion.rows else ():
+            stack = stack_of(fusion, module)
+            is_stack_targeted = stack and _named(config.get("target_parameters"), stack.name)
+            is_targeted = is_stack_targeted or _is_targeted(module, config)
+            if module in adapted and not is_targeted:
+                raise ValueError(f"it has factors for {module}, which its {CONFIG} does not target. Correct that.")
+            if module not in adapted and is_targeted and not stack and config.get("init_lora_weights") is False:
+                raise ValueError(f"it has no factors for {module}, where peft would draw random ones. Untarget it.")
+
+
+def _is_targeted(module: str, config: dict[str, Any]) -> bool:
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    if targets is None and not config.get("target_parameters"):
+        targets = ["q_proj", "v_proj"]  # peft's default in each of our families
+    if _named(config.get("exclude_modules"), module):
+        return False
+    if targets == "all-linear":
+        return module != "lm_head"
+    if _named(config.get("target_parameters"), f"{module}.weight"):
+        return True
+    if isinstance(targets, list) and module not in targets and layers not in (None, []):
+        kinds = config.get("layers_pattern") or r"\w+"
+        found = re.search(rf"(?:^|\.)(?:{kinds if isinstance(kinds, str) else '|'.join(kinds)})\.(\d+)\.", module)
+        if not found or int(found[found.re.groups]) not in (layers if isinstance(layers, list) else [layers]):
+            return False
+    return _named(targets, module)
+
+
+def _named(names: str | list[str] | None, module: str) -> bool:
+    """As in peft, a string is a regular expression, and a list holds the ends of names."""
+    if isinstance(names, str):
+        return any(re.fullmatch(names, x) for x in (module, renamed(module)))
+    return any(f".{x}".endswith(f".{name}") for name in names or () for x in (module, renamed(module)))
 
 
 def _sides(stored: dict[str, Tensor], owner: str) -> tuple[int, ...] | None:

@@ -1,6 +1,5 @@
 """Writing a whole Hugging Face model with an adapter folded in, one file of the base at a time."""
 
-import shutil
 from pathlib import Path
 
 import safetensors.torch
@@ -8,51 +7,69 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from mc2.hf import folders
+from mc2.core.log import logger
+from mc2.hf import folders, tokenizer_files
 from mc2.hf.checkpoint import INDEX, SINGLE, Checkpoint
 from mc2.hf.trained import Trained
+from mc2.lora.adapter_file import PEFT_CONFIG
 
-KIND = "merged model"
-_COPIED = (
-    *("generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("tekken.json", "chat_template.*", "LICENSE*", "NOTICE*"),
-)
+_WEIGHTS = ("model*.safetensors", INDEX, "pytorch_model*.bin", PEFT_CONFIG)
+KIND = folders.Kind("merged model", "config.json", ("config.json", *_WEIGHTS, *tokenizer_files.PATTERNS))
+_LEGAL = ("LICENSE*", "NOTICE*")
 
 
-def write(trained: Trained, checkpoint: Checkpoint, folder: Path) -> None:
-    base, places = checkpoint.repository.fetch(*_COPIED), checkpoint.places
-    copied = ["config.json", *sorted(file.name for name in _COPIED for file in base.glob(name) if file.is_file())]
-    copied += [] if checkpoint.files == [SINGLE] else [INDEX]
+def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, source: Path) -> None:
+    """``source`` is the adapter's own path. A tokenizer in that folder wins over the base's."""
+    try:
+        checkpoint.repository.fetch(*_LEGAL)
+    except ValueError:  # transformers never downloads them, so they are often missing offline
+        logger.warning("the licence of %s could not be downloaded. Add it before you share the model.", checkpoint.name)
+    with target.writing() as drafts:
+        copied = ("config.json", *_LEGAL, *([] if checkpoint.files == [SINGLE] else [INDEX]))
+        tokenizer_files.copy(tokenizer_files.matching(checkpoint.folder, copied), drafts)
+        tokenizer_files.write(source, checkpoint, drafts)
+        _write_weights(trained, checkpoint, drafts)
+
+
+def _write_weights(trained: Trained, checkpoint: Checkpoint, drafts: Path) -> None:
+    base, places = checkpoint.folder, checkpoint.places
     changed = sorted({*trained.tensors, *(f"{module}.weight" for module in trained.factors)})
     sizes = {file: (base / file).stat().st_size for file in checkpoint.files}
-    with (
-        folders.writing(folder, KIND, [*copied, *checkpoint.files]) as drafts,
-        tqdm(desc="merging", total=sum(sizes.values()), unit="B", unit_scale=True) as progress,
-    ):
-        for name in copied:
-            shutil.copyfile(base / name, drafts[name])
+    squares = torch.zeros(2)
+    with tqdm(desc="merging", total=sum(sizes.values()), unit="B", unit_scale=True) as progress:
         for file, size in sizes.items():
             tensors = safetensors.torch.load_file(base / file)  # mapped privately: the file itself cannot change
             keys = [key for key in changed if places[key].file == file]
             for key in keys:
                 place = places[key]
-                _change(tensors[place.name][place.expert][place.first_row :], key, trained)
+                squares += _change(tensors[place.name][place.expert][place.first_row :], key, trained)
                 progress.update(size // (2 * len(keys)))
             is_tied = checkpoint.architecture.gpt["share_embeddings_and_output_weights"]
             if is_tied and "lm_head.weight" in tensors and "model.embed_tokens.weight" in trained.tensors:
                 tensors["lm_head.weight"].copy_(trained.tensors["model.embed_tokens.weight"])
-            folders.save_tensors(tensors, drafts, file, {})
+            folders.save_tensors(tensors, drafts / file, {})
             progress.update(size - size // (2 * len(keys) or 1) * len(keys))
             del tensors
+    if (error := float((squares[1] / squares[0]).sqrt())) > 0.5:
+        logger.warning(
+            "rounding to %s changed the update by %d%% of its size. Without --merge, the adapter stays exact.",
+            str(checkpoint.dtype).removeprefix("torch."),
+            100 * error,
+        )
 
 
-def _change(rows: Tensor, key: str, trained: Trained) -> None:
-    """In place, and rounded once. In a stack of experts, ``rows`` goes on beyond the tensor's own."""
+def _change(rows: Tensor, key: str, trained: Trained) -> Tensor:
+    """In place, and rounded once. It returns the squared norms of the update and of the rounding error.
+
+    In a stack of experts, ``rows`` goes on beyond the tensor's own.
+    """
     pair = trained.factors.get(key.removesuffix(".weight"))
     rows = rows[: len(pair[1] if pair else trained.tensors[key])]
     dtype = torch.promote_types(rows.dtype, torch.float32)
     new = trained.tensors.get(key, rows).to(dtype)
-    if pair:
-        new = new.addmm(pair[1].to(dtype), pair[0].to(dtype), alpha=trained.options.scale)
+    if pair:  # in the order of mc2.lora.merge, so that both round alike
+        new = (pair[1].to(dtype) @ pair[0].to(dtype)).mul_(trained.options.scale).add_(new)
+    update = (new - rows).norm()
     if not rows.copy_(new).isfinite().all():
         raise ValueError(f"{key} overflows {rows.dtype} once the adapter is merged. Export it without --merge.")
+    return torch.stack([update, (new - rows).norm()]).square()

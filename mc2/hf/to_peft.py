@@ -10,18 +10,20 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from mc2.hf import folders
+from mc2.core.log import warn_once
+from mc2.hf import folders, tokenizer_files
 from mc2.hf.checkpoint import Checkpoint, require
 from mc2.hf.trained import Trained
+from mc2.lora.adapter_file import PEFT_CONFIG, PEFT_WEIGHTS
 
-CONFIG, WEIGHTS = FILES = "adapter_config.json", "adapter_model.safetensors"
-KIND, PREFIX = "peft adapter", "base_model.model."
-NOTES, NOTES_VERSION = "mc2.hf", 1
-"""A key in the metadata, for what peft's format has no place for."""
+CONFIG, WEIGHTS = PEFT_CONFIG, PEFT_WEIGHTS
+KIND = folders.Kind("peft adapter", CONFIG, (CONFIG, "adapter_model.*", "model*.safetensors", "pytorch_model*.bin"))
+PREFIX, NOTES_VERSION = "base_model.model.", 1
 _SAVED_WHOLE = re.compile(r"(.*(norm|embed_tokens|lm_head))\.weight")
 
 
-def write(trained: Trained, checkpoint: Checkpoint, folder: Path) -> None:
+def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, source: Path | None = None) -> None:
+    """``source`` is the adapter's own path. A tokenizer in that folder goes along."""
     require("peft")
     import peft
 
@@ -32,7 +34,7 @@ def write(trained: Trained, checkpoint: Checkpoint, folder: Path) -> None:
     for module, pair in factors.items():
         tensors |= {f"{PREFIX}{module}.lora_{letter}.weight": x for letter, x in zip("AB", pair, strict=True)}
     if key := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
-        raise ValueError(f"{key} holds NaN or infinity, so {folder} was not written. Training has diverged.")
+        raise ValueError(f"{key} holds NaN or infinity, so {target.folder} was not written. Training has diverged.")
     config: Any = peft.LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=checkpoint.name,
@@ -45,10 +47,16 @@ def write(trained: Trained, checkpoint: Checkpoint, folder: Path) -> None:
     )
     config.target_modules = targets  # as a list: the set that its constructor makes has no fixed order
     samples = base64.b64encode(safetensors.torch.save(_apart(trained.samples))).decode()
-    notes = {"version": NOTES_VERSION, "dropout": options.dropout, "base_samples": samples}
-    with folders.writing(folder, KIND, FILES) as drafts:
-        config.save_pretrained(str(drafts[CONFIG].parent))
-        folders.save_tensors(_apart(tensors), drafts, WEIGHTS, {NOTES: json.dumps(notes)})
+    notes = {"version": NOTES_VERSION, "dropout": options.dropout, "base_samples": samples, "base": trained.base}
+    with target.writing() as drafts:
+        config.save_pretrained(str(drafts))
+        folders.save_tensors(_apart(tensors), drafts / WEIGHTS, {folders.NOTES: json.dumps(notes)})
+        tokenizer_files.copy(tokenizer_files.matching(source, tokenizer_files.PATTERNS) if source else {}, drafts)
+    if whole:
+        warn_once(
+            f"{min(whole)} was trained whole, so the adapter has modules_to_save. peft loads that, but vLLM refuses "
+            "it. For vLLM, write a whole model with mc2 export --merge."
+        )
 
 
 def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

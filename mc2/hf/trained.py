@@ -8,6 +8,7 @@ from torch import Tensor
 from mc2.hf.checkpoint import Checkpoint, Reader
 from mc2.hf.names import EMBEDDING, OUTPUT, in_local_spec
 from mc2.lora import base_check
+from mc2.lora.fingerprints import Fingerprint, Fingerprints
 from mc2.lora.options import Options
 
 
@@ -18,13 +19,23 @@ class Trained(NamedTuple):
     factors: dict[str, tuple[Tensor, Tensor]]  # by module
     tensors: dict[str, Tensor]  # parameters that were trained whole
     samples: dict[str, Tensor]  # of the base, under the adapter file's own keys
+    base: Fingerprints
 
 
-def unfused(options: Options, stored: dict[str, Tensor], checkpoint: Checkpoint) -> Trained:
-    trained = Trained(options, {}, {}, {})
+def unfused(options: Options, stored: dict[str, Tensor], base: Fingerprints, checkpoint: Checkpoint) -> Trained:
+    trained = Trained(options, {}, {}, {}, base)
     for key, tensor in stored.items():
         module, name = in_local_spec(key)
         fusion = checkpoint.table.get(module)
+        is_other_head = module == OUTPUT and name == "weight" and len(tensor) == 1
+        if is_other_head or not (fusion or module.startswith("decoder.layers.")):
+            raise ValueError(
+                f"{key} was trained, and is no part of a causal language model such as {checkpoint.name}, so an "
+                "export has no place for it. mc2.lora.save and mc2.lora.load keep it. For an export without it, give "
+                "a plain GPTModel: take the head off, and put back its own output layer."
+            )
+        if module == OUTPUT and checkpoint.architecture.gpt["share_embeddings_and_output_weights"]:
+            fusion = None  # a change to it would reach the embedding too
         if fusion is None or (name == "bias" and not fusion.has_bias):
             raise ValueError(f"the adapter has {key}, which {checkpoint.name} lacks. Name the base that it is for.")
         shapes = {
@@ -62,6 +73,36 @@ def samples_of(checkpoint: Checkpoint, modules: list[str]) -> list[base_check.Sa
     return samples
 
 
-def check_base(options: Options, stored: dict[str, Tensor], checkpoint: Checkpoint, source: Path) -> None:
-    modules = [key.removesuffix(".base_sample") for key in stored if key.endswith(".base_sample")]
-    base_check.compare(samples_of(checkpoint, modules), options, stored, source)
+def check_base(
+    options: Options, stored: dict[str, Tensor], trained: Trained, checkpoint: Checkpoint, file: Path
+) -> None:
+    modules = [key.removesuffix(".base_sample") for key in trained.samples]
+    base_check.compare(samples_of(checkpoint, modules), options, stored, file)
+    if key := differing(trained.base, checkpoint):
+        raise ValueError(
+            f"{file} was trained on other base weights: {key} differs from that of {checkpoint.name}. Name the base "
+            "that it was trained on, with any earlier adapter merged in, or pass check_base=False."
+        )
+
+
+def differing(base: Fingerprints, checkpoint: Checkpoint) -> str | None:
+    """The first tensor that is not the checkpoint's. Each is read once, however often an adapter is saved."""
+    unseen = [item for item in base.items() if item not in checkpoint.verified]
+    for key, fingerprint in unseen:
+        if not _fits(key, fingerprint, checkpoint):
+            return key
+        checkpoint.verified.add((key, fingerprint))
+    return None
+
+
+def _fits(key: str, fingerprint: Fingerprint, checkpoint: Checkpoint) -> bool:
+    module, name = in_local_spec(key)
+    fusion = checkpoint.table.get(module)
+    if fusion is None:  # a layer more, or else a frozen head that leaves the logits alone
+        return not module.startswith("decoder.layers.")
+    if fingerprint.words > fusion.shape()[0]:  # another tool padded the vocabulary, with values that nobody knows
+        return True
+    if name == "bias" and not fusion.has_bias:  # Megatron has one switch for all of a layer's biases
+        return fingerprint.total == 0
+    reader = Reader(checkpoint)  # a new one each time, so that the files do not stay in memory
+    return fingerprint.fits([reader.read(f"{x}.{name}", slice(0, rows)) for x, rows in fusion.rows.items()])

@@ -11,16 +11,22 @@ import torch
 from torch import Tensor
 
 from mc2.core.files import check_writable, replacing, user_path
+from mc2.core.log import warn_once
+from mc2.lora import fingerprints
 from mc2.lora.options import Options, checked_options
 
-VERSION = 2
+VERSION, NAME = 2, "adapter.safetensors"
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_LOADED_BESIDE = {"model.safetensors": "config.json", PEFT_WEIGHTS: PEFT_CONFIG}
 _CONFIG_KEY = "mc2.lora"
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
     path = user_path(path)
     is_file = path.suffix == ".safetensors" or (os.path.exists(path) and not path.is_dir())
-    return path if is_file else path / "adapter.safetensors"
+    if not is_file and os.path.exists(path / PEFT_CONFIG):
+        warn_once(f"{path} holds a peft adapter, which mc2.lora neither reads nor updates. Give each its own folder.")
+    return path if is_file else path / NAME
 
 
 def check_target(file: Path) -> None:
@@ -31,17 +37,21 @@ def check_target(file: Path) -> None:
             start = opened.read(64)
         if start and not start[8:].startswith(f'{{"__metadata__":{{"{_CONFIG_KEY}"'.encode()):
             raise ValueError(f"mc2: {file} exists and is not an adapter, so it is not overwritten. Name another path.")
+    elif file.name in _LOADED_BESIDE and file.with_name(_LOADED_BESIDE[file.name]).exists():
+        raise ValueError(f"mc2: transformers would take {file} for the weights of its folder. Name another path.")
 
 
-def write(file: Path, options: Options, tensors: dict[str, Tensor]) -> None:
+def write(file: Path, options: Options, tensors: dict[str, Tensor], base: fingerprints.Fingerprints) -> None:
     if key := _first_not_finite(tensors):
         raise ValueError(f"{key} holds NaN or infinity, so {file} was not written. Training has diverged.")
-    config = {"version": VERSION, **dataclasses.asdict(options), "sha256": checksum(options, tensors)}
+    config = {"version": VERSION, **dataclasses.asdict(options), "sha256": checksum(options, tensors), "base": base}
     with replacing(file) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {_CONFIG_KEY: json.dumps(config)}))
 
 
 def read(file: Path) -> tuple[Options, dict[str, Tensor]]:
+    if not file.is_file() and file.with_name(PEFT_CONFIG).exists():
+        raise ValueError(f"{file.parent} is a peft adapter. Read it with mc2.hf.load_adapter.")
     if not file.is_file():
         raise ValueError(f"there is no adapter at {file}. Give the path that was given to mc2.lora.save.")
     try:
@@ -53,6 +63,8 @@ def read(file: Path) -> tuple[Options, dict[str, Tensor]]:
         if version == VERSION and config["sha256"] != checksum(options, tensors):
             raise ValueError("its checksum does not match")
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+        if file.name == PEFT_WEIGHTS and isinstance(error, KeyError):
+            raise ValueError(f"{file} is peft's. Give its folder to mc2.hf.load_adapter or mc2 export.") from error
         raise ValueError(
             f"{file} is cut off, damaged, or not from mc2.lora.save ({type(error).__name__}: {error}). "
             "Copy or save it again."
@@ -63,6 +75,12 @@ def read(file: Path) -> tuple[Options, dict[str, Tensor]]:
         raise ValueError(f"{file} has NaN or infinity in {key}. Use an adapter from before training diverged.")
     # Version 1 kept the name that torch.compile puts in.
     return options, {key.replace("_orig_mod.", ""): tensor for key, tensor in tensors.items()}
+
+
+def base_of(file: Path) -> fingerprints.Fingerprints:
+    """Of a file that ``read`` accepts. An older one has none."""
+    with safetensors.safe_open(file, "pt") as opened:
+        return fingerprints.from_json(json.loads(opened.metadata()[_CONFIG_KEY]).get("base", {}))
 
 
 def checksum(options: Options, tensors: dict[str, Tensor]) -> str:

@@ -1,7 +1,7 @@
 """Telling whether a model is the base that an adapter was trained on.
 
-An adapter file has samples, which accept that base in any precision. A job that resumes needs it exactly, and has
-checksums, which also tell a model from its own fine-tuned descendant.
+An adapter file has samples, which accept that base in any precision, and fingerprints (fingerprints.py). A job that
+resumes needs its base exactly, and has checksums.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mc2.layers.model_layers import Linear, Model, group_of
-from mc2.lora.model_tensors import BY_VOCABULARY, model_tensors
+from mc2.lora.model_tensors import BY_VOCABULARY, ModelTensor, model_tensors
 from mc2.lora.options import Options
 from mc2.lora.ranks import from_all
 
@@ -64,17 +64,25 @@ def checksums(model: Model, vocabulary: int) -> dict[str, int]:
     mine = []
     for entry in model_tensors(model):
         tensor, shard = entry.tensor, 0 if entry.dim is None else entry.group.rank()
-        is_split = getattr(tensor, "tensor_model_parallel", False) or not getattr(tensor, "allreduce", True)
-        if entry.is_trained or (is_split and entry.dim is None and entry.linear is None):  # as grouped experts are
+        if entry.is_trained or is_split_in_its_own_way(entry):
             continue
         if entry.key.endswith(BY_VOCABULARY):  # the padding follows the tensor-parallel size
             tensor = tensor[: max(0, vocabulary - shard * len(tensor))]
-        pieces = tensor.flatten().split(_PIECE)
-        mine.append((entry.key, shard, int(sum(piece.bfloat16().view(torch.int16).long().sum() for piece in pieces))))
+        mine.append((entry.key, shard, sum_of_bits(tensor)))
     totals: Counter[str] = Counter()
     for key, _, checksum in sorted({tuple(found) for theirs in from_all(mine) for found in theirs}):
         totals[key] += checksum
     return dict(totals)
+
+
+def is_split_in_its_own_way(entry: ModelTensor) -> bool:
+    """As grouped experts are."""
+    is_split = getattr(entry.tensor, "tensor_model_parallel", False) or not getattr(entry.tensor, "allreduce", True)
+    return is_split and entry.dim is None and entry.linear is None
+
+
+def sum_of_bits(tensor: Tensor) -> int:
+    return int(sum(piece.bfloat16().view(torch.int16).long().sum() for piece in tensor.flatten().split(_PIECE)))
 
 
 def _update(layer: Sample, tensors: dict[str, Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from mc2.core.log import global_rank, logger
+from mc2.core.log import global_rank, logger, warn_once
 from mc2.layers import mindspeed
 from mc2.layers.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears, usable_linears
 from mc2.lora import copies, recompute
@@ -39,6 +39,11 @@ def inject(
     check_targets([linear.name for linear in candidates], options.targets, alone)
     linears = select(candidates, options.targets)
     attach(model, linears, options, seed)
+    if any(hasattr(linear.layer, "mc2_was_merged") for linear in candidates):
+        warn_once(
+            "the new adapters will not hold those that were merged, so they need the merged weights as their base. "
+            "mc2.hf.save_adapter and mc2 export refuse the original one."
+        )
     if (gap := optimizer_gap(linears, alone)) and global_rank() == 0:
         logger.warning("%s, or save no optimizer state.", gap)
     return model
@@ -122,6 +127,7 @@ def merge(model: AnyModel) -> AnyModel:
         update = layer.lora_B.to(dtype) @ layer.lora_A.to(dtype)
         layer.weight.copy_(update.mul_(adapter.options.scale).add_(layer.weight))
         adapter.remove()
+        layer.mc2_was_merged = True
     copies.refresh_master_weights([linear.layer.weight for linear, _ in adapters])
     for chunk in chunks_of(model):
         recompute.remove_hooks(chunk)

@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mc2.core import collectives, devices
-from mc2.core.log import logger
+from mc2.core.log import logger, warn_once
 from mc2.layers.expert_linears import ExpertLinear
 from mc2.layers.model_layers import AnyModel, Linear, Model, group_of
-from mc2.lora import adapter_file, base_check, copies
+from mc2.lora import adapter_file, base_check, copies, fingerprints
 from mc2.lora.adapter import whole_shapes
+from mc2.lora.fingerprints import Fingerprints
 from mc2.lora.injection import adapters_of, attach, candidates_in, select
 from mc2.lora.model_tensors import FACTORS, ModelTensor, fitted, model_tensors
 from mc2.lora.options import Options
@@ -30,18 +31,19 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     with failing_together():
         if dist.get_rank() == 0:
             adapter_file.check_target(file)
-    options, tensors = gathered(model)
+    contents = gathered(model)
     with failing_together():
         if dist.get_rank() == 0:
-            adapter_file.write(file, options, tensors)
+            adapter_file.write(file, *contents)
 
 
 @torch.no_grad()
-def gathered(model: Model) -> tuple[Options, dict[str, Tensor]]:
+def gathered(model: Model) -> tuple[Options, dict[str, Tensor], Fingerprints]:
     """What an adapter file holds. Only rank 0 gets the tensors."""
     options = _shared_options(model)
     copies.finish_parameter_gather(model)
-    return options, _collect_on_rank_0(_whole_tensors(model))
+    keys = from_all(list(mine := _whole_tensors(model)))
+    return options, _collect_on_rank_0(mine, keys), fingerprints.of_model(model, without=set().union(*keys))
 
 
 def load(model: AnyModel, path: str | os.PathLike[str], *, check_base: bool = True) -> AnyModel:
@@ -49,12 +51,16 @@ def load(model: AnyModel, path: str | os.PathLike[str], *, check_base: bool = Tr
 
     After an error the model is unchanged. ``check_base=False`` accepts other base weights of the same shapes.
     """
-    return put(model, adapter_file.locate(path), adapter_file.read, check_base)
+    return put(model, adapter_file.locate(path), adapter_file.read, adapter_file.base_of, check_base)
 
 
 @torch.no_grad()
 def put(
-    model: AnyModel, file: Path, read: Callable[[Path], tuple[Options, dict[str, Tensor]]], check_base: bool
+    model: AnyModel,
+    file: Path,
+    read: Callable[[Path], tuple[Options, dict[str, Tensor]]],
+    base_of: Callable[[Path], Fingerprints],
+    check_base: bool,
 ) -> AnyModel:
     """``load``, for a file of any format that ``read`` turns into ours."""
     linears = [linear for linear, _ in adapters_of(model)]
@@ -63,6 +69,7 @@ def put(
     copies.finish_parameter_gather(model)
     with failing_together():
         options, tensors = read(file)
+        base = base_of(file) if check_base else {}
         linears = select(candidates_in(model), options.targets) if is_bare else linears
         if not any(".local_experts." in key for key in tensors):  # mc2 used to skip grouped experts
             skipped = [linear for linear in linears if isinstance(linear.layer, ExpertLinear)]
@@ -81,6 +88,10 @@ def put(
             f"mc2: {file} also adapts {min(extra).removesuffix('.base_sample')}, which this model lacks or has no "
             f"adapter on. {_MEND}, with no other adapters."
         )
+    if all(from_all(bool(base))):
+        mine = fingerprints.of_model(model, without=set(tensors))
+        if key := min((key for key in base.keys() & mine.keys() if base[key].contradicts(mine[key])), default=None):
+            warn_once(f"{file} was trained on a base with another {key}, so this is not quite the trained model.")
 
     if is_bare:
         attach(model, linears, options)
@@ -130,12 +141,12 @@ def _whole_tensors(model: Model) -> dict[str, Tensor]:
     return tensors
 
 
-def _collect_on_rank_0(mine: dict[str, Tensor]) -> dict[str, Tensor]:
+def _collect_on_rank_0(mine: dict[str, Tensor], everyones: list[list[str]]) -> dict[str, Tensor]:
     """Pipeline stages and expert ranks each hold some layers. The first rank that holds a tensor sends it."""
     device, me = devices.transfer_device(), dist.get_rank()
     collected: dict[str, Tensor] = {}
     covered: set[str] = set()
-    for rank, keys in enumerate(from_all(list(mine))):
+    for rank, keys in enumerate(everyones):
         fresh = set(keys) - covered
         covered |= fresh
         if rank == 0:

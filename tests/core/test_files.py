@@ -1,7 +1,11 @@
 """Paths as people type them, and what a rewritten file keeps."""
 
+import errno
 import os
 import stat
+import subprocess
+import sys
+from unittest import mock
 
 import pytest
 
@@ -30,6 +34,51 @@ def test_a_rewritten_file_keeps_its_mode_and_its_link(tmp_path):
     write(link)
     assert (file.read_text(), stat.S_IMODE(file.stat().st_mode), link.is_symlink()) == ("new", 0o600, True)
     assert set(tmp_path.iterdir()) == {file, link}
+
+
+def test_a_killed_writers_draft_is_removed_and_a_live_ones_is_not(tmp_path):
+    script = f"""
+import runpy, sys
+with runpy.run_path({files.__file__!r})["replacing"](sys.argv[1]) as draft:
+    draft.write_text("theirs")
+    print(draft, flush=True)
+    input()
+"""
+    file, pipes = tmp_path / "file", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    (users := tmp_path / ".mc2-notes").mkdir()
+    with (
+        subprocess.Popen([sys.executable, "-c", script, file], **pipes) as killed,
+        subprocess.Popen([sys.executable, "-c", script, file], **pipes) as live,
+    ):
+        drafts = [writer.stdout.readline().strip() for writer in (killed, live)]
+        killed.kill()
+        killed.wait()
+        assert all(map(os.path.exists, drafts))
+        write(file)
+        assert list(map(os.path.exists, drafts)) == [False, True]
+        with pytest.raises(OSError, match="another process is writing"), files.drafting(file, alone=True):
+            pass
+        live.communicate("\n")
+    assert file.read_text() == "theirs"
+    assert set(tmp_path.iterdir()) == {file, users}
+
+
+def test_without_locks_a_file_is_written_and_no_draft_is_taken_for_dead(tmp_path, monkeypatch):
+    monkeypatch.setattr(files.fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
+    with files.replacing(tmp_path / "file") as draft:
+        draft.write_text("slow")
+        write(tmp_path / "file")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["slow"]
+
+
+def test_nothing_is_written_into_the_hubs_cache(tmp_path):
+    (blob := tmp_path / "models--a--b" / "blobs" / "123").parent.mkdir(parents=True)
+    blob.write_text("old")
+    (tmp_path / "link").symlink_to(blob)
+    for path in (tmp_path / "link", tmp_path / "models--a--b" / "snapshots" / "456" / "new"):
+        with pytest.raises(OSError, match="Hub's cache"):
+            write(path)
+    assert blob.read_text() == "old"
 
 
 def test_only_a_regular_file_is_replaced(tmp_path):

@@ -1,13 +1,17 @@
 """Adapters to and from peft, judged by peft's own logits."""
 
 import json
+import shutil
+from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 
 import mc2
 from mc2.cli import main
+from mc2.core import log
 from mc2.hf import from_peft
 from mc2.hf.checkpoint import Checkpoint
 from mc2.lora.injection import adapters_of
@@ -26,9 +30,9 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
 @torch.no_grad()
-def tuned(base, unfrozen=(), **options):
+def tuned(base, unfrozen=(), loading=None, **options):
     """The same random adapters in every layout."""
-    model = mc2.lora.inject(mc2.hf.load(base).eval(), **{"rank": 3, "alpha": 6} | options)
+    model = mc2.lora.inject(mc2.hf.load(base, **loading or {}).eval(), **{"rank": 3, "alpha": 6} | options)
     for linear, _ in adapters_of(model):
         shapes = adapters.whole_shapes(linear, 3)
         adapters.fill(linear, {name: adapters.seeded(linear.name + name, shape) for name, shape in shapes.items()})
@@ -159,6 +163,15 @@ def test_pefts_own_adapters_load(world, bases, tmp_path):
         ("llama", {}, {"init_lora_weights": "pissa"}, "'pissa', which can change the base"),
         ("llama", {}, {"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ("llama", {}, {"r": 3}, r"q_proj.lora_A.weight as \(2, 32\).* \(3, 32\)"),
+        ("llama", {}, {"target_modules": ["k_proj"]}, "factors for model.layers.0.self_attn.q_proj.*not target"),
+        ("llama", {}, {"target_modules": "q_proj"}, "does not target"),
+        ("llama", {}, {"target_modules": "("}, "unterminated"),
+        ("llama", {}, {"exclude_modules": ".*1.self_attn.*"}, "factors for model.layers.1"),
+        ("llama", {}, {"layers_to_transform": 0}, "factors for model.layers.1"),
+        ("llama", {}, {"layers_to_transform": [0, 1], "layers_pattern": "h"}, "does not target"),
+        ("llama", {}, {"target_modules": None, "init_lora_weights": False}, "no factors for .*v_proj"),
+        ("llama", {}, {"rank_pattern": {"q_proj": 0}}, "its rank_pattern is"),
+        ("llama", {}, {"alpha_pattern": ["q_proj"]}, "its alpha_pattern is"),
         ("llama", {"target_modules": ["lm_head"]}, {}, "lm_head.lora_A.*a tied output layer"),
         ("llama", {"modules_to_save": ["lm_head"]}, {}, "the model ties them"),
         ("mistral", {"target_modules": ["embed_tokens"]}, {}, "embed_tokens.lora_embedding_A"),
@@ -171,6 +184,102 @@ def test_an_adapter_that_is_another_function_is_refused_by_name(bases, tmp_path,
     hf_models.edit(tmp_path / "adapter_config.json", **changes)
     with pytest.raises(ValueError, match=message):
         from_peft.read(tmp_path, Checkpoint(bases[family]))
+
+
+@pytest.mark.parametrize("width", [24, 16, 32])  # the last two make a stack square
+def test_stacked_experts_from_before_peft_0_19_1_are_transposed(tmp_path, width):
+    base = hf_models.write(tmp_path / "base", "qwen3_moe", moe_intermediate_size=width)
+    adapter = hf_models.peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj"])
+    stacks, tensors = {"gate_up_proj": (".base_layer", 2 * width, 32), "down_proj": ("", 32, width)}, {}
+    expected = hf_models.theirs(base)
+    if not hasattr(expected.model.layers[0].mlp.experts, "gate_up_proj"):
+        pytest.skip("transformers 4 does not stack its experts")
+    for i, layer in enumerate(expected.model.layers):
+        for name, (wrapper, rows, columns) in stacks.items():
+            key = f"base_model.model.model.layers.{i}.mlp.experts{wrapper}"
+            a = tensors[f"{key}.lora_A.weight"] = adapters.seeded(key, (8, rows))
+            b = tensors[f"{key}.lora_B.weight"] = adapters.seeded(key + "B", (columns, 8))
+            for expert in range(4):
+                getattr(layer.mlp.experts, name).data[expert] += 3 * (b[:, expert::4] @ a.chunk(4)[expert]).T
+    safetensors.torch.save_file(tensors, adapter / "adapter_model.safetensors")
+    targets = {"target_modules": [], "target_parameters": [f"experts.{name}" for name in stacks]}
+    hf_models.edit(adapter / "adapter_config.json", peft_version="0.18.1", **targets)
+    assert main(["export", str(adapter), "--base", str(base), "--to", str(tmp_path / "merged"), "--merge"]) == 0
+    assert_close(their_logits(tmp_path / "merged"), expected(hf_models.tokens()).logits.tolist())
+
+
+def warnings_of(call, *args, **options):
+    log.say_once.cache_clear()
+    with mock.patch.object(log.logger, "log") as logged:
+        call(*args, **options)
+    return " ".join(x.args[2] for x in logged.call_args_list)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("family", "layout", "options", "bits", "first"),
+    [
+        ("qwen2", {"tp": 2}, {"params_dtype": torch.float16}, None, "linear_fc2"),
+        ("llama", {"tp": 1, "pp": 2}, {}, None, "layers.1.mlp.*"),
+        ("mistral", {"tp": 2}, {"params_dtype": torch.bfloat16}, "int8", "linear_proj"),
+        ("mixtral", {"tp": 1, "ep": 2}, {}, "fp8", "local_experts.3.*"),
+    ],
+)
+def test_a_merged_first_stage_is_never_left_out(bases, tmp_path, family, layout, options, bits, first):
+    def exported(stage, base):
+        arguments = [tmp_path / stage, "--base", base, "--to", tmp_path / f"{stage}-{dist.get_rank()}", "--merge"]
+        return main(["export", *map(str, arguments)])
+
+    def second_stage(model):
+        return mc2.lora.inject(mc2.quantize(model.requires_grad_(False), bits) if bits else model, targets="linear_qkv")
+
+    models.start(**layout)
+    base = bases[family]
+    mc2.hf.save_adapter(second_stage(mc2.hf.load(base, **options)), tmp_path / "plain")
+    assert exported("plain", base) == 0
+
+    model = tuned(base, targets=first, alpha=0.5, loading=options)  # too light for the samples, and in other layers
+    second_stage(mc2.lora.merge(model))
+    with pytest.raises(ValueError, match=r"is no longer that of .* after mc2\.lora\.merge"):
+        mc2.hf.save_adapter(model, tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+    mc2.lora.save(model, tmp_path / "file")
+    mc2.hf.save_adapter(model, tmp_path / "forced", check_base=False)
+    assert exported("file", base) == exported("forced", base) == 1
+    if not bits:
+        for load, name in ((mc2.lora.load, "file"), (mc2.hf.load_adapter, "forced"), (mc2.hf.load_adapter, "plain")):
+            said = warnings_of(load, mc2.hf.load(base, **options), tmp_path / name)
+            assert ("trained on a base with another" in said) == (name != "plain" and dist.get_rank() == 0)
+
+
+@on_ranks(1)
+def test_what_peft_or_vllm_would_not_do_is_said(bases, tmp_path):
+    models.start(tp=1)
+    base, folder = bases["qwen2"], tmp_path / "adapter"
+    model = tuned(base)
+    assert not warnings_of(mc2.hf.save_adapter, model, folder)
+    assert "neither reads nor updates" in warnings_of(mc2.lora.save, model, folder)
+    assert not warnings_of(mc2.hf.load_adapter, mc2.hf.load(base), folder)  # both are the same adapter
+    assert "vLLM refuses" in warnings_of(mc2.hf.save_adapter, tuned(base, ("layernorm.weight",)), tmp_path / "norms")
+    pefts = hf_models.peft_adapter(base, tmp_path / "pefts", target_modules=["q_proj"])
+    assert "nothing but the shapes" in warnings_of(mc2.hf.load_adapter, mc2.hf.load(base), pefts)
+    with pytest.raises(ValueError, match=r"is a peft adapter\. Read it with mc2\.hf\.load_adapter"):
+        mc2.lora.load(mc2.hf.load(base), pefts)
+
+    hf_models.edit(tmp_path / "norms" / "adapter_config.json", lora_dropout=0.5)
+    assert from_peft.read(tmp_path / "norms", Checkpoint(base))[0].dropout == 0.5
+
+    sharded = hf_models.write(tmp_path / "sharded", "qwen2", save={"max_shard_size": "20KB"})
+    with pytest.raises(ValueError, match="transformers would take"):
+        mc2.lora.save(model, sharded / "model.safetensors")
+    orphan = tuned(sharded)
+    shutil.rmtree(sharded)
+    assert "could not be compared" in warnings_of(mc2.hf.save_adapter, orphan, tmp_path / "orphan")
+
+    for name in ("value_head", "output_layer"):
+        setattr(model := tuned(base), name, torch.nn.Linear(32, 1, bias=False))
+        with pytest.raises(ValueError, match=rf"{name}\.weight was trained, and is no part.*mc2\.lora\.save"):
+            mc2.hf.save_adapter(model, folder)
 
 
 @on_ranks(2)

@@ -30,6 +30,7 @@ ROPE = {"rope_theta": 500.0, "rope_type": "default"}
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise = 0.1"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok = 1"),
         ("qwen3_moe", {"attention_bias": True}, "attention_bias = True"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights = 'other.safetensors'"),
         ("llama", {"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
         ("mistral", {"tie_word_embeddings": True}, "lm_head.weight differs from model.embed_tokens.weight"),
         ("llama", {"num_hidden_layers": 1}, "has the tensor model.layers.1"),
@@ -54,6 +55,9 @@ def test_bad_files_are_named(bases, tmp_path):
 
     refused("is a file. Name the folder", folder / SINGLE)
     refused("no such folder", tmp_path / "absent")
+    (folder / "adapter_config.json").write_text("{}")
+    refused("also holds a peft adapter")
+    (folder / "adapter_config.json").unlink()
     safetensors.torch.save_file(tensors | {"model.norm.weight": torch.ones(32, dtype=torch.int8)}, folder / SINGLE)
     refused("model.norm.weight is quantized to I8")
     (folder / SINGLE).write_bytes((bases["llama"] / SINGLE).read_bytes()[:-100])
@@ -62,6 +66,10 @@ def test_bad_files_are_named(bases, tmp_path):
     refused("never unpickles")
     (folder / INDEX).write_text('{"weight_map": {"x": "model-1.safetensors"}}')
     refused("model-1.safetensors is missing")
+    for name in "ab":
+        safetensors.torch.save_file(tensors, folder / name)
+    (folder / INDEX).write_text('{"weight_map": {"x": "a", "y": "b"}}')
+    refused("in both a and b")
     (folder / INDEX).write_text('{"weight_map": {"x": "../model.safetensors"}}')
     refused("not in the model's own folder")
     (folder / "config.json").write_text("{")
