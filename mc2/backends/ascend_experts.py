@@ -1,23 +1,51 @@
 """torch_npu's operators that fuse an MoE's all-to-all with its grouped matmul: their limits, and their calls."""
 
+import socket
+import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mc2.backends.ascend_limits import A3, hccl_backend, soc_family, vendor
+from mc2.backends.ascend_limits import A2, A3, hccl_backend, soc_family, vendor
+from mc2.core import collectives
 from mc2.core.call import DISPATCH, SharedCall, dtype_name
+from mc2.core.config import Settings
 
-_GROUP_SIZES = (8, 16, 32, 64, 128)
+# Later releases of CANN take more, but their source does not say from which version. So all get the limits of 8.2.
+_GROUP_SIZES = (8, 16, 32, 64)
+_LEAST_BYTES, _MOST_BYTES = 2 * 2**20, 100 * 2**20
 _MOST_LOCAL, _MOST_EXPERTS, _MOST_FEATURES, _MOST_ROWS = 32, 256, 65535, 52_428_799
-_LEAST_BYTES = 2 * 2**20
+
+_hosts: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
 
-def refusal(call: SharedCall, table: np.ndarray, top_k: int) -> str | None:
-    """``table`` holds the rows by source, destination and local expert. ``call.n`` is the experts' widest matrix."""
-    world, _, local = table.shape
+class Form(NamedTuple):
+    """What the limits need to know of a layer. It is the same on every rank."""
+
+    top_k: int
+    widths: tuple[int, ...]  # an expert's, before and after its activation
+    obstacle: str | None = None  # why its experts keep it from the operators
+
+
+def all_to_all_blocks(call: SharedCall, settings: Settings) -> bool:
+    """Whether starting an uneven all-to-all waits for those before it. A group's first call is a collective.
+
+    Beyond one mesh of Atlas A2, HCCL first gathers every rank's counts to the host, on the transfers' own stream.
+    """
+    if (call.device.type != "npu" and settings.backend != "ascend") or soc_family() is not A2:
+        return False
+    if call.group not in _hosts:
+        _hosts[call.group] = len(set(collectives.share(socket.gethostname(), call.group, call.device)))
+    return _hosts[call.group] > 1 or call.group.size() > max(A2.group_sizes)
+
+
+def refusal(call: SharedCall, table: np.ndarray, form: Form) -> str | None:
+    """``table`` holds the rows by source, destination and local expert."""
+    (world, _, local), widths = table.shape, (call.k, *form.widths)
     if soc_family() is not A3:
         return "the MoE operators are documented only for Atlas A3"
     if not hasattr(vendor(), "npu_alltoallv_gmm"):
@@ -28,13 +56,18 @@ def refusal(call: SharedCall, table: np.ndarray, top_k: int) -> str | None:
         return f"the MoE operators take a group size in {_GROUP_SIZES}, not {world}"
     if local > _MOST_LOCAL or world * local > _MOST_EXPERTS:
         return f"the MoE operators take at most {_MOST_LOCAL} experts a rank, and {_MOST_EXPERTS} in all"
-    if max(call.k, call.n) > _MOST_FEATURES:
+    if max(widths) > _MOST_FEATURES:
         return "the MoE operators take fewer than 65536 features"
-    if not 2 <= top_k <= 8:
-        return f"the MoE operators take a top-k from 2 to 8, not {top_k}"
-    rows = np.concatenate([table.sum((1, 2)), table.sum((0, 2))])
-    if rows.min() * call.k * call.dtype.itemsize < _LEAST_BYTES or rows.max() > _MOST_ROWS:
-        return "the MoE operators need every rank to send and to receive 2 MB or more, in under 52 million rows"
+    if not 2 <= form.top_k <= 8:
+        return f"the MoE operators take a top-k from 2 to 8, not {form.top_k}"
+    if form.obstacle:  # after the limits that no flag can lift, so that its advice is worth taking
+        return form.obstacle
+    # A rank is its own peer too. Each operator counts by the width of its input, even if another width travels.
+    pairs, size = table.sum(-1), call.dtype.itemsize
+    if pairs.min() * min(widths) * size < _LEAST_BYTES or pairs.max() * max(widths) * size > _MOST_BYTES:
+        return "the MoE operators need 2 to 100 MB between each pair of ranks"
+    if max(pairs.sum(0).max(), pairs.sum(1).max()) > _MOST_ROWS:
+        return "the MoE operators take under 52 million rows a rank"
     return None
 
 

@@ -14,7 +14,7 @@ from mc2.core.collectives import movable
 from mc2.core.eight_bit import Operand, Quantized, scaled_like, values_of
 
 _MOST_GROUPS, _MOST_FEATURES = 128, 65535
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_DTYPES = (torch.float16, torch.bfloat16)  # a list of fp32 weights is not documented
 # Its kernel adds a 16-bit product to an fp32 buffer without rounding it first.
 _MINDSPEEDS_ACCUMULATION = "mindspeed.ops.npu_groupmatmul_add"
 
@@ -34,11 +34,15 @@ def product(x: Operand, matrices: Sequence[Any], groups: Groups, dtype: torch.dt
         return out
     if isinstance(x, Quantized) and scaled.takes(x, matrices[0], dtype):
         values, scales = zip(*matrices, strict=True)
-        stacked = Quantized(torch.stack([*map(movable, values)]).view(values[0].dtype), torch.stack(scales))
-        return _scaled_kernel(x, stacked, groups, dtype, group_type=0)
-    # A list of one counts as the stacked form, which must have three dimensions.
-    weights = [matrix.to(dtype) if len(matrices) > 1 else matrix.to(dtype)[None] for matrix in matrices]
-    return vendor().npu_grouped_matmul([x.to(dtype)], weights, group_list=groups.ends, split_item=3, group_type=0)[0]
+        w = Quantized(torch.stack([*map(movable, values)]).view(values[0].dtype), torch.stack(scales))
+        return _scaled_kernel(x, w, groups, dtype, group_type=0)
+    rows, weights = _row_major(x.to(dtype)), [matrix.to(dtype) for matrix in matrices]
+    if len({weight.stride() for weight in weights}) > 1:  # those of a list are all transposed, or none is
+        weights = [torch.stack(weights)]
+    elif len(weights) == 1:
+        # A list of one must have three dimensions. CANN copies a transposed one unless its first stride is its size.
+        weights = [weights[0].as_strided((1, *weights[0].shape), (weights[0].numel(), *weights[0].stride()))]
+    return vendor().npu_grouped_matmul([rows], weights, group_list=groups.ends, split_item=3, group_type=0)[0]
 
 
 def weight_gradients(
@@ -52,7 +56,7 @@ def weight_gradients(
         return out
     if isinstance(x, Quantized) and isinstance(grad, Quantized) and scaled.takes(x.t(), grad, dtype):
         return _scaled_kernel(x.t(), grad, groups, scaled_dtype or dtype, group_type=2)
-    operands = [x.to(dtype).t()], [grad.to(dtype)]
+    operands = [_row_major(x.to(dtype)).t()], [_row_major(grad.to(dtype))]
     return vendor().npu_grouped_matmul(*operands, group_list=groups.ends, split_item=3, group_type=2)[0]
 
 
@@ -64,6 +68,11 @@ def accumulate(x: Operand, grad: Operand, groups: Groups, dtype: torch.dtype, ma
         extension.npu_groupmatmul_add_fp32(x, grad, groups.ends, main_grad.flatten(0, 1))
     elif x.shape[0]:
         main_grad.add_(weight_gradients(x, grad, groups, dtype, main_grad.dtype))
+
+
+def _row_major(rows: Tensor) -> Tensor:
+    """CANN reads a transpose from the strides, even those of a dimension of one, which torch ignores."""
+    return rows.reshape(-1).view(rows.shape)
 
 
 def _split(x: Operand, groups: Groups) -> list[Operand]:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,9 @@ _MINDSPEEDS_TE = "mindspeed.te.pytorch.module."
 _OWN_ARITHMETIC = ("qat_scheme", "fp8", "fp4", "delay_wgrad_compute")
 LINEARS = ("linear_fc1", "linear_fc2")
 
-_Fused = Sequence[FusedProduct | None]
+Fused = Sequence[FusedProduct | None]
+Halfway = Callable[[Tensor], None] | None
+"""Is called between the two linears, with the second one's input."""
 
 
 class Bank(NamedTuple):
@@ -74,8 +76,10 @@ class _Counts(Sequence[int]):
 
 
 def groups_of(counts: Tensor, device: torch.device) -> Groups:
-    by_kernel = current_settings().wants_operators(device)
-    return Groups(_Counts(counts), counts.to(device, torch.int64).cumsum(0) if by_kernel else None)
+    if not current_settings().wants_operators(device):
+        return Groups(_Counts(counts))
+    # In int32, because an NPU leaves a running total of int64 to its slow AI CPU.
+    return Groups(_Counts(counts), counts.cumsum(0, dtype=torch.int32).to(device, torch.int64))
 
 
 def banks_of(module: Any) -> tuple[Bank, ...]:
@@ -114,14 +118,24 @@ class GroupedExperts:
         self._module, self._banks = module, banks_of(module)
         self._operands = functools.cache(functools.partial(_operands, module))
 
-    def __call__(self, x: Tensor, probs: Tensor, chosen: slice, groups: Groups, fused: _Fused = (None, None)) -> Tensor:
+    def __call__(
+        self, x: Tensor, probs: Tensor, chosen: slice, groups: Groups, fused: Fused, halfway: Halfway
+    ) -> Tensor:
         """``x`` is grouped by the ``chosen`` experts. The module's hooks run."""
-        counts = torch.tensor(groups.counts, device="cpu")
-        return call_as(self._module, lambda x, _, p: self.forward(chosen, groups, fused, x, p), x, counts, probs)[0]
+        counts, forward = (
+            torch.tensor(groups.counts, device="cpu"),
+            functools.partial(self.forward, chosen, groups, fused),
+        )
+        return call_as(self._module, lambda x, _, p: forward(x, p, halfway), x, counts, probs)[0]
 
-    def forward(self, chosen: slice, groups: Groups, fused: _Fused, x: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+    def forward(
+        self, chosen: slice, groups: Groups, fused: Fused, x: Tensor, probs: Tensor, halfway: Halfway = None
+    ) -> tuple[Tensor, None]:
         module = self._module
-        linears = [functools.partial(self._linear, index, fused[index], chosen, groups) for index in (0, 1)]
+        linears = [
+            functools.partial(self._linear, index, fused[index], before, chosen, groups)
+            for index, before in enumerate((None, halfway))
+        ]
         if self._banks[0].holder is module:
             return _forward(module, linears[0], linears[1], x, probs)
         stand_ins = {
@@ -131,8 +145,10 @@ class GroupedExperts:
         return _own_forward(module)(copy_with(module, **stand_ins), x, torch.tensor(groups.counts, device="cpu"), probs)
 
     def _linear(
-        self, index: int, fused: FusedProduct | None, chosen: slice, groups: Groups, x: Tensor, *_: Any
+        self, index: int, fused: FusedProduct | None, before: Halfway, chosen: slice, groups: Groups, x: Tensor, *_: Any
     ) -> tuple[Tensor, None]:
+        if before:
+            before(x)
         matrices, main_grad, update = self._operands(index, x.dtype)
         precision = FP8 if fp8_rules.is_on() and all(isinstance(matrix, Tensor) for matrix in matrices) else None
         main_grad = None if main_grad is None else main_grad[chosen]

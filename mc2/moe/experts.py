@@ -1,5 +1,6 @@
 """A layer's local experts, sequential or grouped, of which a stage runs a few."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -38,7 +39,7 @@ class Experts:
         self._grouped = grouped.GroupedExperts(module) if grouped.is_grouped(module) else None
         self.is_grouped = self._grouped is not None
         self.top_k: int = config.moe_router_topk
-        self.width: int = config.moe_ffn_hidden_size * (2 if config.gated_linear_unit else 1)
+        self.widths = (config.moe_ffn_hidden_size * (2 if config.gated_linear_unit else 1), config.moe_ffn_hidden_size)
 
     def trains(self) -> tuple[bool, bool]:
         """Whether any of the first linears trains, and whether anything else does."""
@@ -49,13 +50,19 @@ class Experts:
     def has_parts(self) -> bool:
         return self.is_grouped and grouped.needs_mc2(self._module)
 
-    def __call__(self, x: Tensor, probs: Tensor, chosen: slice, groups: Groups, *fused: Any) -> Tensor:
+    def __call__(
+        self, x: Tensor, probs: Tensor, chosen: slice, groups: Groups, fused: grouped.Fused, halfway: grouped.Halfway
+    ) -> Tensor:
         if self._grouped:
-            return self._grouped(x, probs, chosen, groups, *fused)
+            return self._grouped(x, probs, chosen, groups, fused, halfway)
         module = self._module
         some = copy_with(module, local_experts=[*module.local_experts][chosen], num_local_experts=len(groups.counts))
         counts = torch.tensor(groups.counts, device="cpu")
-        out, bias = call_as(module, partial(type(module).forward, some), x, counts, probs)
+        with ExitStack() as stack:
+            if halfway:
+                middle = some.local_experts[(len(groups.counts) - 1) // 2].linear_fc2
+                stack.enter_context(middle.register_forward_pre_hook(lambda _, inputs: halfway(inputs[0])))
+            out, bias = call_as(module, partial(type(module).forward, some), x, counts, probs)
         if bias is not None:
             raise ValueError("mc2: this Megatron's experts cannot add a bias. Add --disable-bias-linear.")
         return out

@@ -1,7 +1,8 @@
 """Dispatch, experts and combine, stage by stage. Every rank runs every stage, even one in which it has no rows."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +11,27 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.backends import scaled
+from mc2.backends.ascend_experts import Form
 from mc2.backends.exchange import Wait
 from mc2.backends.grouped import Groups
-from mc2.core import collectives
-from mc2.core.call import ASCEND, COMBINE, DISPATCH, EXPERTS, NO_STEP, BackendPlan, ParallelContext, SharedCall
+from mc2.core.call import (
+    ASCEND,
+    COMBINE,
+    DISPATCH,
+    EXPERTS,
+    GATHER,
+    NO_STEP,
+    REFERENCE,
+    BackendPlan,
+    ParallelContext,
+    SharedCall,
+)
+from mc2.layers.grouped import Fused, Halfway
 from mc2.moe import stages
 from mc2.moe.experts import Experts
-from mc2.moe.functions import collect, reorder, spread, start
-from mc2.ops import all_to_all, checking
+from mc2.moe.functions import Send, collect, reorder, spread, start
+from mc2.ops import all_to_all, dispatch
+from mc2.ops.link import Link
 
 _SERIAL = BackendPlan("pipelined", "serial")
 
@@ -59,22 +73,22 @@ def run(
         op=DISPATCH,
         shards=(0,) * world,
         k=x.shape[1],
-        n=experts.width,
+        n=x.shape[1],
         dtype=x.dtype,
         device=x.device,
         group=parallel.group,
         step=EXPERTS,
-        has_overlapped_work=shared_expert is not None,
+        keep_gathered=torch.is_grad_enabled(),  # so that a recomputation is checked too, and with it the backward
     )
     if parallel.settings.precision == "fp8":
         scaled.require_fp8(x.device)
-    checked = checking.agree_if_due(call, parallel.settings)
     # The places that are set, sorted by expert. masked_select would wait for the device, and an NPU sorts only floats.
     places = routing_map.t().flatten().float().argsort(descending=True, stable=True)
     needs = (x.requires_grad, probs.requires_grad, *experts.trains())
     mine = _Facts(tuple(need and torch.is_grad_enabled() for need in needs), experts.has_parts())
-    table, facts = _share_counts(routing_map, mine, groups.both or parallel.group, world)
-    choice = all_to_all.choose(call, parallel, table, experts.top_k, _obstacle(experts, groups, facts), checked)
+    table, facts = _share_counts(routing_map, mine, groups)
+    form = Form(experts.top_k, experts.widths, _obstacle(experts, groups, facts))
+    choice = all_to_all.choose(call, parallel, table, form)
     transfers = _Transfers(choice, groups.tensor, trains=any(any(fact.needs_gradient) for fact in facts))
 
     plan = stages.cut(table, choice.plan)
@@ -82,41 +96,52 @@ def run(
     places = places[: table[transfers.tp_rank, parallel.group.rank()].sum()]
     tokens = [places[index.sent] % max(len(x), 1) for index in indices]
     riding = transfers.start_rider(probs.t().flatten().index_select(0, places), table)
-    by_kernel = parallel.settings.wants_operators(x.device)
+    link, by_kernel = choice.link, parallel.settings.wants_operators(x.device)
 
-    def run_stage(stage: stages.Stage, index: _Indices, rows: Tensor, weights: Tensor, *fused: Any) -> Tensor:
+    def run_stage(
+        stage: stages.Stage, index: _Indices, rows: Tensor, weights: Tensor, fused: Fused, halfway: Halfway
+    ) -> Tensor:
         counts = stage.counts[:, :, parallel.group.rank()].sum((0, 1)).tolist()
-        return experts(rows, weights, stage.experts, Groups(counts, index.ends if by_kernel else None), *fused)
+        return experts(rows, weights, stage.experts, Groups(counts, index.ends if by_kernel else None), fused, halfway)
+
+    def run_shared() -> Tensor | None:
+        # The view keeps its backward in this place. Megatron would move its first step ahead of every transfer.
+        return shared_expert and link.computed(shared_expert().view_as(x))
 
     if choice.plan == ASCEND:
         (stage,), (index,) = plan, indices
-        shared = shared_expert and shared_expert()
+        shared = run_shared()
         fused = [partial(all_to_all.fused_product, choice, op, table[0], index[2:4]) for op in (DISPATCH, COMBINE)]
         # The rider has arrived before an operator starts, so that never shares its communicator.
-        parts = [run_stage(stage, index, *spread(x, tokens), riding().index_select(0, index.received), fused)]
+        weights = riding().index_select(0, index.received)
+        parts = [run_stage(stage, index, spread(x, tokens)[0], weights, fused, None)]
     else:
-        arriving = [transfers.start(DISPATCH, *pair) for pair in zip(plan, spread(x, tokens), strict=True)]
-        shared = shared_expert and shared_expert()
+        dispatches = _Dispatches(transfers, link, plan, spread(x, tokens))
+        shared = run_shared()
         returning = []
         for stage, index, weights in zip(plan, indices, spread(riding(), [i.received for i in indices]), strict=True):
-            rows = reorder(transfers.across_tensor_ranks(arriving.pop(0)(), stage.counts), index.order, index.inverse)
-            rows = reorder(run_stage(stage, index, rows, weights), index.inverse, index.order)
-            returning.append(transfers.start(COMBINE, stage, transfers.sum_over_tensor_ranks(rows, stage.counts)))
+            rows, halfway = dispatches.take(stage)
+            rows = reorder(transfers.across_tensor_ranks(rows, stage.counts), index.order, index.inverse)
+            rows = link.computed(run_stage(stage, index, rows, weights, (None, None), halfway))
+            dispatches.keep_ahead()  # if the experts did not call back, the ranks' transfers still have one order
+            rows = transfers.sum_over_tensor_ranks(reorder(rows, index.inverse, index.order), stage.counts)
+            returning.append(transfers.start(COMBINE, stage, rows))
         parts = [returning.pop(0)() for _ in plan]
     out = collect(parts, tokens, len(x))
-    return out if shared is None else out + shared.view_as(out)
+    return out if shared is None else out + shared
 
 
-def _share_counts(
-    routing_map: Tensor, facts: _Facts, group: ProcessGroup, world: int
-) -> tuple[np.ndarray, set[_Facts]]:
+def _share_counts(routing_map: Tensor, facts: _Facts, groups: ExpertGroups) -> tuple[np.ndarray, set[_Facts]]:
     """The table, and the ranks' facts. This is the layer's one wait for the device."""
+    world, group = groups.parallel.group.size(), groups.both or groups.parallel.group
     flags = (facts.has_parts, *facts.needs_gradient)
-    # As one number, because a list would need a copy to the device.
-    mine = torch.nn.functional.pad(routing_map.sum(0), (0, 1), value=sum(flag << i for i, flag in enumerate(flags)))
-    everyone = mine.new_empty(group.size() * len(mine))
-    collectives.all_gather(everyone, mine, group)
-    counts = everyone.cpu().numpy().reshape(world, group.size() // world, -1).swapaxes(0, 1)
+    # As one number, because a list would need a copy to the device. An NPU would pad int64 on its slow AI CPU.
+    packed = sum(flag << i for i, flag in enumerate(flags))
+    mine = torch.nn.functional.pad(routing_map.sum(0, dtype=torch.int32), (0, 1), value=packed)
+    call = SharedCall(GATHER, (1,) * group.size(), len(mine), len(mine), mine.dtype, mine.device, group, NO_STEP)
+    with dispatch.moving(call, groups.parallel._replace(group=group, layer="expert_counts"), mine[None]) as wait:
+        everyone = wait()
+    counts = everyone.cpu().numpy().astype(np.int64).reshape(world, group.size() // world, -1).swapaxes(0, 1)
     unpacked = ([bool(word >> i & 1) for i in range(len(flags))] for word in set(counts[..., -1].flat))
     table = counts[..., :-1].reshape(len(counts), world, world, -1)
     return table, {_Facts(tuple(needs), has_parts) for has_parts, *needs in unpacked}
@@ -127,7 +152,7 @@ def _obstacle(experts: Experts, groups: ExpertGroups, facts: set[_Facts]) -> str
     if groups.tensor:
         return "the MoE operators take no expert tensor parallelism"
     if not experts.is_grouped:
-        return "the MoE operators take only grouped experts (--moe-grouped-gemm)"
+        return "the MoE operators take only MindSpeed's grouped experts: install it, then add --moe-grouped-gemm"
     if any(fact.has_parts for fact in facts):
         return "the MoE operators take no adapters, and no eight bits"
     return "the ranks differ in which gradients they need" if len(facts) > 1 else None
@@ -151,36 +176,56 @@ def _upload(
     return [_Indices(*tensors[first : first + 5]) for first in range(0, len(tensors), 5)]
 
 
+def _bare(choice: all_to_all.Choice, **facts: Any) -> all_to_all.Choice:
+    """For a transfer that is not cut into stages."""
+    plan = REFERENCE if choice.plan == REFERENCE else _SERIAL
+    return choice._replace(call=choice.call._replace(step=NO_STEP, **facts), plan=plan)
+
+
+def _for_rider(choice: all_to_all.Choice, probs: Tensor) -> all_to_all.Choice:
+    return _bare(choice, k=1, n=1, dtype=probs.dtype)._replace(layer="expert_probs", in_fp8=False)
+
+
 class _Transfers:
     """With expert tensor parallelism, the ranks that split an expert then swap what each has received."""
 
     def __init__(self, choice: all_to_all.Choice, tensor_group: ProcessGroup | None, trains: bool) -> None:
         self._choice, self._trains, self._rank = choice, trains, choice.call.group.rank()
         self.tp_rank, self._tp_size = (tensor_group.rank(), tensor_group.size()) if tensor_group else (0, 1)
-        self._inner = choice._replace(
-            call=choice.call._replace(group=tensor_group or choice.call.group, step=NO_STEP),
-            plan=_SERIAL,
-            exposed_because="the transfers of expert tensor parallelism are not overlapped",
+        self._inner = _bare(choice, group=tensor_group or choice.call.group)._replace(
+            exposed_because="the transfers of expert tensor parallelism are not overlapped", link=Link()
         )
+        self._last: Wait | None = None
 
     def start(self, op: str, stage: stages.Stage, rows: Tensor) -> Wait:
         if stage.is_local:
             return lambda: rows
         send = partial(all_to_all.start, self._choice, op, stage.counts[self.tp_rank].sum(-1))
-        return start(rows, send, op == COMBINE and self._trains)
+        return self._in_turn(rows, send, op == COMBINE and self._trains)
 
     def start_rider(self, probs: Tensor, table: np.ndarray) -> Wait:
-        arrived = start(
-            probs, partial(all_to_all.start_rider, self._choice.call, DISPATCH, table[self.tp_rank].sum(-1))
-        )
+        rider = _for_rider(self._choice, probs)
+        if self._choice.plan != REFERENCE:
+            rider = rider._replace(reason="they travel ahead of the rows", exposed_because=all_to_all.NO_WORK)
+        arrived = self._in_turn(probs, partial(all_to_all.start, rider, DISPATCH, table[self.tp_rank].sum(-1)))
         return lambda: self.across_tensor_ranks(arrived(), table, is_rider=True)
+
+    def _in_turn(self, rows: Tensor, send: Send, needs_backward: bool = False) -> Wait:
+        """Where a start blocks, the wait for the transfer before it comes here, so that backward takes turns too."""
+        if not self._choice.link.blocks:
+            return start(rows, send, needs_backward)
+        if self._last:
+            self._last()
+        self._last = cache(start(rows, send, needs_backward))
+        return self._last
 
     def across_tensor_ranks(self, rows: Tensor, table: np.ndarray, is_rider: bool = False) -> Tensor:
         """An all-gather of uneven shards, which only an all-to-all does on every backend."""
         if self._tp_size == 1:
             return rows
-        send = partial(all_to_all.start_rider, self._inner.call) if is_rider else partial(all_to_all.start, self._inner)
-        return start(torch.cat([rows] * self._tp_size), partial(send, DISPATCH, self._inner_counts(table)))()
+        choice = _for_rider(self._inner, rows) if is_rider else self._inner
+        send = partial(all_to_all.start, choice, DISPATCH, self._inner_counts(table))
+        return start(torch.cat([rows] * self._tp_size), send)()
 
     def sum_over_tensor_ranks(self, rows: Tensor, table: np.ndarray) -> Tensor:
         if self._tp_size == 1:
@@ -190,3 +235,42 @@ class _Transfers:
 
     def _inner_counts(self, table: np.ndarray) -> np.ndarray:
         return table[:, :, self._rank].sum((1, 2))[:, None].repeat(self._tp_size, 1)
+
+
+class _Dispatches:
+    """All start at once, unless a start blocks. Then only the last one would be hidden, so the transfers take turns.
+
+    link     | in 0 | in 1 | out 0 | in 2 | out 1 | out 2 |
+    experts  | own  |  0   |      1       |   2   |  own  |
+    """
+
+    def __init__(self, transfers: _Transfers, link: Link, plan: Sequence[stages.Stage], rows: Sequence[Tensor]) -> None:
+        self._transfers, self._link, self._unsent = transfers, link, deque(zip(plan, rows, strict=True))
+        self._arriving: deque[Wait] = deque()
+        self._follows_a_combine, self._is_grad_enabled = False, torch.is_grad_enabled()
+        self.keep_ahead()
+
+    def take(self, stage: stages.Stage) -> tuple[Tensor, Halfway]:
+        """The next stage's rows, and what to call in the middle of its work."""
+        rows = self._arriving.popleft()()
+        if stage.is_local or not self._unsent:
+            return rows, None
+        if self._follows_a_combine:
+            return rows, self._halfway
+        self._follows_a_combine = True
+        self.keep_ahead()
+        return rows, None
+
+    def _halfway(self, rows: Tensor) -> None:
+        if torch.is_grad_enabled() == self._is_grad_enabled:  # inside a checkpoint, a transfer would have no backward
+            self._link.computed(rows)
+            self.keep_ahead()
+
+    def keep_ahead(self) -> None:
+        if self._arriving:
+            return
+        while self._unsent:
+            stage, rows = self._unsent.popleft()
+            self._arriving.append(self._transfers.start(DISPATCH, stage, rows))
+            if self._link.blocks and not stage.is_local:
+                return

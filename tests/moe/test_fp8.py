@@ -72,10 +72,10 @@ def test_the_dispatch_takes_half_of_bf16s_bytes_and_the_combine_all():
         mc2.enable(precision=precision)
         with Trace() as trace:
             moe.results(layer, moe.tokens(layer))
-        sent[precision] = [tensor.nbytes for tensor in trace.sent if tensor.dim() == 2]
+        sent[precision] = [tensor.nbytes for tensor in trace.sent if tensor.dim() == 2][1:]  # after the counts
     (dispatch, combine, *_), narrow = sent["full"], sent["fp8"]
     assert sent["full"] == [dispatch, combine] * 2
-    assert narrow == [dispatch // 2, narrow[1], combine] * 2
+    assert narrow == [narrow[0], dispatch // 2, combine] * 2
     assert (narrow[0] + narrow[1]) / dispatch <= 0.52
 
 

@@ -16,12 +16,13 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from mc2.backends import ascend_limits
+from mc2.backends import ascend_experts, ascend_limits
 from tests.support.npu.torch_npu import _hccl
+from tests.support.npu.torch_npu._ai_cpu import AiCpu
 from tests.support.npu.torch_npu._fused import Double
 from tests.support.npu.torch_npu._rules import A2, A3, ASCEND_950, FIRST_910, Refused
 
-__all__ = ["A2", "A3", "ASCEND_950", "ENVIRONMENT", "FIRST_910", "PATH", "Refused", "installed"]
+__all__ = ["A2", "A3", "ASCEND_950", "ENVIRONMENT", "FIRST_910", "PATH", "AiCpu", "Refused", "installed"]
 
 PATH = Path(__file__).parent / "npu"
 ENVIRONMENT = {"ASCEND_HOME_PATH": str(PATH), "ATB_HOME_PATH": str(PATH)}
@@ -41,9 +42,25 @@ def installed(soc=A2, fault=None, takes_int8=True):
             yield double
     finally:
         ascend_limits._terms.clear()
+        ascend_experts._hosts.clear()
         del sys.modules["torch_npu"]
         if before:
             sys.modules["torch_npu"] = before
+
+
+@contextlib.contextmanager
+def small_volumes(double):
+    """The MoE operators' limits in kilobytes, on both sides. At their real size, one test would move gigabytes."""
+    limits = {name: getattr(ascend_experts, name) // 1024 for name in ("_LEAST_BYTES", "_MOST_BYTES")}
+    with mock.patch.object(double, "megabyte", 1024), mock.patch.multiple(ascend_experts, **limits):
+        yield
+
+
+def exposed_across_hosts(events):
+    """``timeline.exposed`` for Atlas A2 hosts, where HCCL's AlltoAllV returns only when all before it is done."""
+    sends = [index for index, event in enumerate(events) if event.startswith("send")]
+    ends = [min(events.index(f"wait{number}"), end) for number, end in enumerate([*sends[1:], len(events)])]
+    return [number for number, (send, end) in enumerate(zip(sends, ends, strict=True)) if "mm" not in events[send:end]]
 
 
 @functools.cache

@@ -26,6 +26,7 @@ class Double(EightBitOperators, types.ModuleType):
         self.cann, self.hccl_config = "8.3.RC1", {}
         self.calls, self.kernels = [], collections.Counter()  # the fused operators, and the others
         self.ranks_per_host = 8
+        self.megabyte = 2**20  # a test may shrink it, to reach the MoE operators with few rows
         self.generation = 0  # reinit_process_group gives every communicator a new name
         self._groups, self._used, self._modes = {}, set(), {}
         schema = "bias, gather_index, gather_output, comm_turn"
@@ -139,37 +140,56 @@ class Double(EightBitOperators, types.ModuleType):
             {w.dim() for w in weight} == {3 if len(weight) == 1 and group_type == 0 else 2}, "a weight's dimensions"
         )
         require(all(w.is_contiguous() or w.mT.is_contiguous() for w in weight), "a weight is strided")
-        require((rows.t() if group_type == 2 else rows).is_contiguous(), "x is transposed only for group_type 2")
+        require(rows.dtype in HALVES or len(weight) == 1, "fp32 takes a single weight")
+        require(len({is_transposed(w) for w in weight}) == 1, "the weights are all transposed, or none is")
+        require((rows.t() if group_type == 2 else rows).is_contiguous(), "x is strided")
+        require(rows.numel() == 1 or is_transposed(rows) == (group_type == 2), "x is transposed only for group_type 2")
+        self.kernels["copy of a weight"] += sum(not (w.is_contiguous() or is_transposed(w)) for w in weight)
         require(ends[-1] == rows.shape[group_type == 2] > 0, "the groups add up to the rows")
         self.kernels["grouped_matmul"] += 1
         return npu_grouped_matmul(x, weight, group_list=ends, group_type=group_type)
 
-    def _admit_experts(self, x, weight, hcom, world, sent, received, transposed, moved_width):
+    def _admit_experts(self, x, weight, hcom, world, sent, received, transposed):
         group, weight_is_dense = self._group(hcom), weight.is_contiguous()
-        require(self.soc == A3 and world == group.size() and world in (8, 16, 32, 64, 128), "SoC, ep_world_size")
+        require(self.soc == A3 and world == group.size() and world in (8, 16, 32, 64), "SoC, ep_world_size")
         require(len(weight) <= 32 and len(sent) == len(received) == world * len(weight) <= 256, "experts")
         require_matrices(x, (weight := weight.mT if transposed else weight)[0])
         require(x.dtype in HALVES and weight_is_dense and max(weight.shape) < 65536, "dtype, weight")
-        require(len(x) == sum(sent) and min(sum(sent), sum(received)) * weight.shape[moved_width] >= 2**20, "2 MB")
+        require(len(x) == sum(sent), "the counts add up to the rows")
+        require_volume(sent, received, world, x.shape[1], self.megabyte)
         return group, weight
 
     def npu_alltoallv_gmm(
         self, x, weight, hcom, world, sent, received, *, trans_gmm_weight=False, permute_out_flag=False
     ):
-        group, weight = self._admit_experts(x, weight, hcom, world, sent, received, trans_gmm_weight, 1)
+        group, weight = self._admit_experts(x, weight, hcom, world, sent, received, trans_gmm_weight)
         self.calls.append(("dispatch", permute_out_flag))
         blocks = _swapped(x, sent, received, group).split(received)
-        by_expert = [torch.cat(blocks[j :: len(weight)][:: -1 if self.fault else 1]) for j in range(len(weight))]
+        by_expert = [
+            torch.cat(blocks[j :: len(weight)][:: -1 if self.fault == "swap" else 1]) for j in range(len(weight))
+        ]
         out = torch.cat([rows @ matrix for rows, matrix in zip(by_expert, weight, strict=True)])
         return out, None, torch.cat(by_expert) if permute_out_flag else None
 
     def npu_gmm_alltoallv(self, x, weight, hcom, world, sent, received, *, trans_gmm_weight=False):
-        group, weight = self._admit_experts(x, weight, hcom, world, sent, received, trans_gmm_weight, 2)
+        group, weight = self._admit_experts(x, weight, hcom, world, sent, received, trans_gmm_weight)
         self.calls.append(("combine", None))
         count = len(weight)
         blocks = x.split([sent[rank * count + j] for j in range(count) for rank in range(world)])
         out = torch.cat([blocks[j * world + rank] @ weight[j] for rank in range(world) for j in range(count)])
         return _swapped(out, sent, received, group), None
+
+
+def require_volume(sent, received, world, input_width, megabyte=2**20):
+    """As the tiling of both operators has it in CANN 8.2 and 8.3: for each peer, and for the rank itself."""
+    rows = torch.tensor([sent, received]).view(2 * world, -1).sum(1).tolist()
+    require(all(2 * megabyte <= count * input_width * 2 <= 100 * megabyte for count in rows), "[2MB, 100MB]")
+
+
+def is_transposed(tensor):
+    """CANN's test for it, which also reads the stride of a dimension of one. Any other strided tensor is copied."""
+    *batch, rows, columns = tensor.shape
+    return tensor.stride() == (*[rows * columns] * len(batch), 1, rows)
 
 
 def _swapped(x, sent, received, group):
