@@ -5,6 +5,7 @@ are stood in for: the first passes everything through, and the second does the w
 """
 
 import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
@@ -16,7 +17,7 @@ from mc2.core import patch_state
 from mc2.core.call import DISPATCH, ParallelContext
 from mc2.core.config import current_settings
 from mc2.core.log import warn_once
-from mc2.core.modules import call_as, copy_with
+from mc2.core.modules import copy_with, with_forward
 from mc2.layers import expert_linears, fp8_rules, grouped
 from mc2.moe import routed, rules
 from mc2.moe.experts import Experts
@@ -30,17 +31,23 @@ def apply(stack: ExitStack) -> None:
 
 def _enter(stack: ExitStack, module: ModuleType) -> None:
     # At the call, because MindSpeed replaces MoELayer and its forward, and may do so again after enable().
-    patch_state.replace(stack, module.BaseMoELayer, "__call__", _call)
+    base, own = module.BaseMoELayer, vars(module.BaseMoELayer).get("__call__")
+
+    @torch.compiler.disable
+    def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stock = own.__get__(layer) if own else super(base, layer).__call__
+        return stock(*args, **kwargs) if patch_state.undo is None else _call(stock, layer, *args, **kwargs)
+
+    patch_state.replace(stack, base, "__call__", call)
 
 
-@torch.compiler.disable
-def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     settings = current_settings()
     if refusal := rules.refusal(layer, settings):
         _record(layer, args[0] if args else kwargs["hidden_states"], refusal)
         if fp8_rules.is_on():
             _enter_experts(layer.experts)
-        return torch.nn.Module.__call__(layer, *args, **kwargs)
+        return stock(*args, **kwargs)
     # With a latent projection, the shared expert reads another input than the routed ones.
     shares = layer.use_shared_expert and not getattr(layer.config, "moe_latent_size", None)
     stood_in = copy_with(
@@ -49,7 +56,8 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         experts=_AsModule(functools.partial(_routed, layer, rules.groups_of(layer, settings), shares)),
         use_shared_expert=layer.use_shared_expert and not shares,
     )
-    return call_as(layer, functools.partial(type(layer).forward, stood_in), *args, **kwargs)
+    with with_forward(layer, functools.partial(type(layer).forward, stood_in)):
+        return stock(*args, **kwargs)
 
 
 def _enter_experts(experts: Any) -> None:

@@ -1,6 +1,7 @@
 """Running a package's own module with some of it replaced, for one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.nn import Module
@@ -13,22 +14,29 @@ def copy_with(module: Any, **attributes: Any) -> Any:
     return copy
 
 
-def call_as(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call the module with another ``forward``. Its hooks run, and Megatron's DDP waits for the weights in one."""
+@contextmanager
+def with_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
     earlier = vars(module).get("forward")
     vars(module)["forward"] = forward
     try:
-        return Module.__call__(module, *args, **kwargs)
+        yield
     finally:
         del vars(module)["forward"]
         if earlier is not None:
             vars(module)["forward"] = earlier
 
 
+def call_as(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the module with another ``forward``. Its ``__call__`` and hooks run: DDP waits for the weights there."""
+    with with_forward(module, forward):
+        return module(*args, **kwargs)
+
+
 def is_watched(module: Any) -> bool:
     """Whether other code expects to see the module's usual result, or has put a ``forward`` of its own on it."""
     own = vars(module)
-    return bool(own["_forward_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"] or "forward" in own)
+    is_hooked = own["_forward_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    return bool(is_hooked or "forward" in own or type(module).__call__ is not Module.__call__)
 
 
 def home_of(function: Any) -> str:

@@ -13,15 +13,14 @@ from mc2.autograd.precision import FP8
 from mc2.backends.grouped import Groups
 from mc2.core.config import current_settings
 from mc2.core.eight_bit import Operand
-from mc2.core.modules import call_as, copy_with
-from mc2.layers import fp8_rules
+from mc2.core.modules import call_as, copy_with, home_of
+from mc2.layers import fp8_rules, moe_options
 from mc2.layers.run import parts_of
 
 # Other subclasses of GroupedMLP make transfers of their own, or hold further weights.
 _ONE_MODULE = ("GroupedMLP", "MindSpeedGmmExperts", "MindSpeedTpExtendEpGmmExperts")
 _MINDSPEEDS_TE = "mindspeed.te.pytorch.module."
-# Options that act inside the experts' own matmuls, which mc2's would replace.
-_OWN_ARITHMETIC = ("qat_scheme", "fp8", "fp4", "delay_wgrad_compute")
+_KNOWN_HOMES = ("megatron.core.", "mindspeed.core.", _MINDSPEEDS_TE)
 LINEARS = ("linear_fc1", "linear_fc2")
 
 Fused = Sequence[FusedProduct | None]
@@ -48,13 +47,29 @@ class Bank(NamedTuple):
 
 
 def is_grouped(module: Any) -> bool:
+    return refusal(module) is None
+
+
+def refusal(module: Any) -> str | None:
+    """Why mc2 cannot take over the matmuls of these experts. It must know all the code that it would skip."""
     name = type(module).__name__
-    if name not in ("TEGroupedMLP", *_ONE_MODULE) or any(getattr(module.config, x, None) for x in _OWN_ARITHMETIC):
-        return False
-    if name == "TEGroupedMLP":
-        return type(module.linear_fc1).__module__.startswith(_MINDSPEEDS_TE)
-    # One of MindSpeed's ignores this option.
-    return not (name == _ONE_MODULE[1] and module.config.moe_apply_probs_on_input)
+    if name not in ("TEGroupedMLP", *_ONE_MODULE):
+        return f"mc2 cannot run a part of the experts of {name}"
+    if option := moe_options.experts_refusal(module.config):
+        return option
+    if name == _ONE_MODULE[1] and module.config.moe_apply_probs_on_input:
+        return f"{name} ignores moe_apply_probs_on_input"
+    for linear in (getattr(module, linear) for linear in LINEARS if name == "TEGroupedMLP"):
+        if not type(linear).__module__.startswith(_MINDSPEEDS_TE):
+            return f"mc2 cannot run a part of the experts of {type(linear).__name__}"
+    banks = banks_of(module)
+    for holder in (bank.holder for bank in banks):
+        if not (home := home_of(_own_forward(holder))).startswith(_KNOWN_HOMES):
+            return f"{home or 'another package'} has changed the experts"
+        weights = {weight for bank in banks for weight in bank.names}
+        if others := [key for key, value in holder._parameters.items() if value is not None and key not in weights]:
+            return f"the experts hold a parameter that mc2 does not know: {others[0]}"
+    return None
 
 
 def needs_mc2(module: Any) -> bool:

@@ -14,18 +14,16 @@ from mc2.layers.hosts import host_of
 
 
 def refusal(module: Any) -> str | None:
-    if is_grouped := grouped.is_grouped(module):
-        replaced = [module, *(bank.holder for bank in grouped.banks_of(module))]
-    elif type(module).__name__ == "SequentialMLP":
-        replaced = [module]
-    else:
-        return f"mc2 cannot run a part of the experts of {type(module).__name__}"
+    is_grouped = type(module).__name__ != "SequentialMLP"
+    if is_grouped and (reason := grouped.refusal(module)):
+        return reason
+    replaced = [module, *(bank.holder for bank in grouped.banks_of(module))] if is_grouped else [module]
     # TransformerEngine's overwrite main_grad in a step's first micro-batch, so they cannot run twice in one.
     linear = None if is_grouped else module.local_experts[0].linear_fc1
     if hasattr(linear, "is_first_microbatch") and not host_of(linear):
         return "the experts are TransformerEngine's"
     if any(map(is_watched, replaced)):
-        return "the experts have a hook, which expects all of their rows at once"
+        return "the experts have a hook or a __call__ of their own, which expects all of their rows at once"
     if hasattr(next(module.parameters(), None), "__fsdp_param__"):
         return "the experts' weights are managed by Megatron-FSDP"
     return None

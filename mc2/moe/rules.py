@@ -1,11 +1,11 @@
 """Which MoE layers mc2 takes, of Megatron's and MindSpeed's, and why the others keep their own code."""
 
-import functools
 from typing import Any
 
 from mc2.core.call import ParallelContext
 from mc2.core.config import Settings
 from mc2.core.modules import home_of
+from mc2.layers import moe_options
 from mc2.moe import experts
 from mc2.moe.routed import ExpertGroups
 
@@ -23,38 +23,20 @@ _KNOWN_HOMES = (
     *("megatron.", "torch.", "mindspeed.core.fusions.fused_moe_permute"),
     *("mindspeed.core.transformer.moe.moe_feature.tp_extend_ep.", "mindspeed_llm.core.transformer.moe.moe_layer"),
 )
-_OPTIONS = {
-    "caps or pads the experts' rows": (
-        *("moe_expert_capacity_factor", "moe_expert_rank_capacity_factor", "moe_pad_expert_input_to_capacity"),
-        *("moe_router_padding_for_quantization", "moe_router_padding_for_fp8"),
-    ),
-    "captures CUDA graphs, which need fixed shapes": ("cuda_graph_impl", "enable_cuda_graph", "external_cuda_graph"),
-    "overlaps the all-to-all in its own way": (
-        *("overlap_moe_expert_parallel_comm", "overlap_dispatch_backward_with_experts_wgrad", "moe_alltoall_mc2"),
-        *("moe_alltoall_overlap_comm", "moe_allgather_overlap_comm", "moe_fb_overlap", "moe_shortcut_connection"),
-    ),
-    "changes how the experts are computed": (
-        *("fp8", "fp4", "qat_scheme", "delay_wgrad_compute", "batch_invariant_mode", "moe_ep_invariant_combine"),
-        *("moe_training_matches_inference", "moe_megakernel_backend", "moe_virtual_expert_load_balance"),
-        *("fine_grained_activation_offloading", "moe_paged_stash", "gtp_remat_opt_in_modules"),
-    ),
-}
 
 
 def refusal(layer: Any, settings: Settings) -> str | None:
     if not settings.moe:
         return "--no-mc2-moe is set"
-    config, dispatcher = layer.config, layer.token_dispatcher
-    for effect, names in _OPTIONS.items():
-        for name in names:
-            if (value := getattr(config, name, None)) and value != "none":
-                return f"{name} {effect}"
+    dispatcher = layer.token_dispatcher
+    if option := moe_options.layer_refusal(layer.config):
+        return option
     if type(dispatcher).__name__ not in _DISPATCHERS or hasattr(layer, "_inference_token_dispatcher"):
         return f"its dispatcher is {type(dispatcher).__name__}; mc2 takes --moe-token-dispatcher-type alltoall"
-    skipped = (getattr(type(dispatcher), name) for name in _SKIPPED_METHODS if hasattr(dispatcher, name))
+    skipped = (vars(dispatcher).get(name) or getattr(type(dispatcher), name, None) for name in _SKIPPED_METHODS)
     if "forward" in vars(layer):
         return "the MoE layer has been given a forward of its own"
-    if home := _foreign_home(type(layer).forward, *skipped):
+    if home := _foreign_home(type(layer).forward, *filter(None, skipped)):
         return f"{home} has changed the MoE layer"
     if groups_of(layer, settings).parallel.group.size() == 1:
         return ONE_RANK
@@ -71,7 +53,6 @@ def groups_of(layer: Any, settings: Settings) -> ExpertGroups:
     return ExpertGroups(parallel, dispatcher.tp_group, dispatcher.tp_ep_group)
 
 
-@functools.lru_cache(maxsize=8)
 def _foreign_home(*functions: Any) -> str | None:
     homes = (home_of(function) or "another package" for function in functions)
     return next((home for home in homes if not home.startswith(_KNOWN_HOMES)), None)
