@@ -11,12 +11,15 @@ import wrapt
 from mc2.core import patch_state
 from mc2.layers.expert_linears import AS_BEFORE
 
+from . import older_jobs
+
 
 def apply(stack: ExitStack) -> None:
     from megatron.core import dist_checkpointing
 
     explained = wrapt.FunctionWrapper(dist_checkpointing.load, _explain_another_precision)
     patch_state.replace(stack, dist_checkpointing, "load", explained)
+    older_jobs.apply()
 
 
 def request(load: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, str]:
