@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from mc2.autograd.first_order import first_order_only
 
 
 def add_product_(out: Tensor, x: Tensor, weight: Tensor, scale: float) -> Tensor:
@@ -22,7 +23,7 @@ class _AddProduct(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         (x, weight), matrix = ctx.saved_tensors, grad.flatten(0, -2)
         return grad, (matrix @ weight).mul_(ctx.scale), (matrix.t() @ x).mul_(ctx.scale), None

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from mc2.autograd.linear import Gradients
+from mc2.autograd.first_order import Gradients, first_order_only
 from mc2.autograd.passes import COLUMN, LinearOptions
 from mc2.autograd.weight_grad import added_to_main_grad, weight_gradient
 from mc2.backends.matmul import multiply
@@ -94,7 +93,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return loss.view(labels.shape).data  # a view could not be changed in place
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         weight, x, product, *columns = ctx.saved_tensors
         softmax, grad = _Softmax(*columns), grad.reshape(-1, 1)
