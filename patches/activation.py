@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from mc2.core import patch_state
 from mc2.core.arguments import FLAGS_VARIABLE, add_arguments, settings_from
-from mc2.core.config import turbo_config
 from mc2.core.log import warn_once
 
 from . import device, job, mindspeed, switch
@@ -41,15 +40,9 @@ def inherited_flags() -> argparse.Namespace:
 
 def configure(args: argparse.Namespace, script_argv: list[str]) -> None:
     """Take the settings, or raise before anything is patched."""
-    settings = settings_from(args)
-    if not settings.keys() & {"lora_rank", "lora_load"} and any(name.startswith("lora_") for name in settings):
-        raise ValueError("mc2: the --mc2-lora-* flags do nothing without --mc2-lora-rank. Add it, or drop them.")
-    turbo_config.update(**settings)
-    job.settle_settings()
+    job.take_settings(settings_from(args), args.use_mc2)
     if args.use_mc2:
         mindspeed.refuse_flags(script_argv)
-    elif settings:
-        warn_once("nothing is fused, because the --mc2-* flags came without --use-mc2. Add --use-mc2.")
     patch_state.applied_for_good.add("activation")
 
 

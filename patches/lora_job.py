@@ -1,6 +1,7 @@
 """The ``--mc2-lora-*`` flags: LoRA in a script that knows nothing of it."""
 
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mc2 import hf, lora
 from mc2.core.arguments import flag_of
-from mc2.core.config import current_settings, turbo_config
+from mc2.core.config import current_settings
 from mc2.core.files import user_path
-from mc2.core.log import global_rank, say_once
+from mc2.core.log import global_rank, say_once, warn_once
 from mc2.hf import from_peft, to_peft
 from mc2.hf.checkpoint import Checkpoint
 from mc2.hf.names import in_local_spec
@@ -25,11 +26,11 @@ from . import checkpoints, hf_job
 from .wrapping import wrap_everywhere, wrap_once_imported
 
 
-def take_options_from_adapter() -> None:
+def options_from_adapter() -> dict[str, Any]:
     """``--mc2-lora-load`` gives the rank, the alpha and the targets. The dropout is the job's own."""
     settings = current_settings()
     if settings.lora_load is None:
-        return
+        return {}
     stored, _ = _starting_adapter(settings.lora_load)
     taken: dict[str, Any] = {"lora_rank": stored.rank, "lora_alpha": stored.alpha, "lora_targets": stored.targets}
     rank, alpha, targets = (getattr(settings, name) or value for name, value in taken.items())
@@ -44,7 +45,20 @@ def take_options_from_adapter() -> None:
                 f"mc2: {flag_of(name)} is {mine}, and the adapter in {settings.lora_load} has {theirs}. "
                 "Drop the flag: --mc2-lora-load supplies it."
             )
-    turbo_config.update(**taken)
+    return taken
+
+
+def check_arguments() -> None:
+    """An adapter that was never trained must not replace one that was."""
+    from megatron.training import get_args
+
+    job = get_args()
+    trains = not getattr(job, "skip_train", False) or getattr(job, "perform_rl_step", False)
+    if current_settings().lora_save is not None and not (trains and job.train_iters != 0):
+        raise ValueError(
+            "mc2: --mc2-lora-save writes what a job trains, and this one has --skip-train or --train-iters 0. "
+            "Drop --mc2-lora-save."
+        )
 
 
 def _is_pefts(path: Any) -> bool:
@@ -73,6 +87,7 @@ def _read_once(path: Path, base: Checkpoint | None) -> tuple[Options, set[tuple[
 def apply() -> Callable[[Any], None]:
     """Put the hooks in place, and return what adapts one chunk of a model."""
     guard = register_optimizer_step_pre_hook(_refuse_to_forget_the_adapter)
+    loop_guard = register_optimizer_step_pre_hook(_refuse_to_save_nothing)
     unchecked: list[list[str]] = []  # the layers' names, for each chunk of a pipeline that is being built
 
     def adapt(model: Any) -> None:
@@ -105,6 +120,10 @@ def apply() -> Callable[[Any], None]:
         _start_from_adapter(model)
         return built
 
+    def train(train: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+        loop_guard.remove()
+        return _train(train, args, kwargs)
+
     wrap_once_imported("megatron.core.optimizer.optimizer", "MegatronOptimizer.__init__", check_targets)
     wrap_once_imported("megatron.core.dist_checkpointing", "load", _load_base_or_resume)
     wrap_once_imported("megatron.training.checkpointing", "check_checkpoint_args", _check_resumed_arguments)
@@ -112,7 +131,7 @@ def apply() -> Callable[[Any], None]:
         lambda training: wrap_everywhere(training, "setup_model_and_optimizer", set_up), "megatron.training.training"
     )
     for module in ("megatron.training.training", "mindspeed_llm.training.training"):
-        wrap_once_imported(module, "train", _train)
+        wrap_once_imported(module, "train", train)
     return adapt
 
 
@@ -153,6 +172,17 @@ def _refuse_to_forget_the_adapter(*_: Any) -> None:
         )
 
 
+def _refuse_to_save_nothing(*_: Any) -> None:
+    """For a step that is not made by Megatron-LM's ``train``."""
+    if current_settings().lora_save is None:
+        return
+    problem = "the script has a training loop of its own, so --mc2-lora-save cannot tell when training ends"
+    job = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    if not getattr(job, "save", None):
+        raise RuntimeError(f"mc2: {problem}. Call mc2.lora.save in it, in place of the flag.")
+    warn_once(f"{problem}. It writes the adapter only when the script calls Megatron-LM's save_checkpoint.")
+
+
 def _load_base_or_resume(load: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     """A base checkpoint has no adapters, so do not ask it for them. Any other must have just the job's."""
     if not _options():
@@ -188,7 +218,7 @@ def _require_same_alpha(stored_args: Any, source: str) -> None:
         raise RuntimeError(f"mc2: {source} was trained with --mc2-lora-alpha {alpha}, not {options.alpha}. Give that.")
 
 
-def _train(train: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+def _train(train: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Refuse now what would fail at the first save, and save the final adapter even if no checkpoint follows."""
     from megatron.training import get_args
 
@@ -204,7 +234,12 @@ def _train(train: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     with failing_together():
         if path is not None and global_rank() == 0:
             adapter_file.check_target(adapter_file.locate(path))
-    result = train(*args, **kwargs)
+    try:
+        result = train(*args, **kwargs)
+    except SystemExit as stop:  # as on --exit-interval
+        if path is not None and not stop.code:
+            lora.save(model, path)
+        raise
     if path is not None:
         lora.save(model, path)
     return result

@@ -6,13 +6,12 @@ from typing import Any
 
 from mc2.core import arguments, patch_state
 from mc2.core.arguments import settings_from
-from mc2.core.config import current_settings, turbo_config
+from mc2.core.config import turbo_config
 from mc2.core.log import global_rank, logger, warn_once
 from mc2.layers import fp8_rules
-from mc2.layers.megatron_rules import ONE_RANK
 
 from . import accumulation, checkpoints, embedding, foreign_layers, fp8, fused_loss, job, linears, mindspeed, moe
-from .watcher import WITHOUT_SEQUENCE_PARALLEL, Watcher
+from .watcher import NOTHING_TO_HIDE, WITHOUT_SEQUENCE_PARALLEL, Watcher
 
 
 def enable(**settings: Any) -> None:
@@ -20,7 +19,7 @@ def enable(**settings: Any) -> None:
 
     Call it on every rank. With MindSpeed, import its adaptor first.
     """
-    current_settings().replace(**settings)  # a bad setting fails before anything is patched
+    settings = job.checked_settings(settings, use_mc2=True)  # a bad one fails before anything is patched
     layers = linears.import_layers()
     mindspeed.refuse_conflicts(layers)
     if patch_state.undo is None:
@@ -57,18 +56,16 @@ def initialize_cfg_from_args(args: argparse.Namespace) -> None:
     mindspeed.refuse_alias(args)
     in_fp8 = settings_from(args).get("precision") == "fp8"
     if not getattr(args, "use_mc2", False):
-        if in_fp8:
-            raise ValueError("mc2: --mc2-precision fp8 works through mc2's linears. Add --use-mc2.")
-        turbo_config.update(**settings_from(args))
+        job.take_settings(settings_from(args), use_mc2=patch_state.undo is not None)
         job.apply_if_asked()
         return
     mindspeed.refuse_options(args)
     if in_fp8:
-        fp8_rules.refuse_rival(args)
+        fp8_rules.refuse_megatrons_fp8(args)
     enable(**settings_from(args))
     if global_rank() == 0:
         if getattr(args, "tensor_model_parallel_size", None) == 1:
             if getattr(args, "expert_model_parallel_size", 1) == 1 and not in_fp8:
-                logger.warning("--use-mc2 will fuse nothing: %s.", ONE_RANK)
+                logger.warning("--use-mc2 will fuse nothing. %s", NOTHING_TO_HIDE)
         elif not getattr(args, "sequence_parallel", True):
             warn_once(WITHOUT_SEQUENCE_PARALLEL)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import mc2
 from mc2.lora import base_check
-from tests.support import hf_models, models
+from tests.support import hf_models, models, training_double
 from tests.support.pool import Pool, close_pools
 from tests.support.training_double import parse_args, rewind, run
 
@@ -227,3 +227,77 @@ def test_the_checksums_follow_every_value_and_no_layout(ranks, tmp_path):
     assert all(checksums == found[0] for checksums in found)
     differing = [key for key in changed if changed[key] != found[0][key]]
     assert differing == ["decoder.layers.1.mlp.experts.local_experts.3.linear_fc2.weight"]
+
+
+@on_own_ranks
+def test_an_adapter_is_saved_or_the_flag_is_refused_before_training(base, folder):
+    job = f"{LORA} --mc2-hf-model {base} --mc2-lora-save {folder}/adapter"
+    refused("--skip-train or --train-iters 0", job, "--skip-train")
+    refused("--skip-train or --train-iters 0", job, "--train-iters 0")
+    assert not (folder / "adapter").exists()
+    with pytest.raises(SystemExit):
+        run(job, "--exit-interval 1")
+    assert (folder / "adapter" / "adapter.safetensors").exists()
+
+
+def train_in_a_loop_of_its_own(folder):
+    models.start()
+    mc2.enable(lora_rank=2, lora_save=folder)
+    with pytest.raises(ValueError, match="--mc2-lora-save needs Megatron-LM's training loop"):
+        models.build()
+    with mock.patch.dict(sys.modules, {"megatron.training": training_double}):  # as if only for its parser
+        training_double._GLOBAL_ARGS = argparse.Namespace(train_iters=2)
+        model = models.build()
+    before = {name: parameter.clone() for name, parameter in model.named_parameters()}
+    with pytest.raises(RuntimeError, match=r"a training loop of its own.* Call mc2.lora.save"):
+        models.Trainer(model).step(0)
+    assert all(torch.equal(parameter, before[name]) for name, parameter in model.named_parameters())
+
+
+def set_the_rank_too_late():
+    models.start()
+    mc2.enable()
+    mc2.turbo_config.lora_rank = 2
+    with pytest.raises(RuntimeError, match=r"were set after mc2.enable"):
+        models.Trainer(models.build()).step(0)
+
+
+def test_a_script_that_would_ignore_a_setting_is_stopped(tmp_path):
+    with contextlib.closing(Pool(2, cpu_only=True)) as fresh:
+        fresh.run(set_the_rank_too_late)
+        fresh.run(train_in_a_loop_of_its_own, folder=tmp_path)
+
+
+def build_with_rebuilt_layers(base, quantize):
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+    class Rebuilds(GPTModel):
+        def __init__(self, config, spec, *args, **kwargs):
+            super().__init__(config, spec, *args, **kwargs)
+            self.decoder.layers[1] = TransformerBlock(config, spec).layers[1]
+            self.value_head = torch.nn.Linear(4, 1)
+
+    job = f"{LORA} --mc2-hf-model {base} --train-iters 2" + " --mc2-quantize int8" * quantize
+    plain = run(job)
+    with mock.patch("megatron.core.models.gpt.GPTModel", Rebuilds):
+        rebuilt = run(job)
+    trained = [{name for name, x in run.model.named_parameters() if x.requires_grad} for run in (plain, rebuilt)]
+    assert trained[1] == trained[0] | {"value_head.weight", "value_head.bias"}
+    assert rebuilt.losses == pytest.approx(plain.losses, abs=1e-6)
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_layers_that_a_subclass_rebuilds_are_filled_and_adapted_and_its_own_head_still_trains(ranks, base, quantize):
+    ranks(build_with_rebuilt_layers, base=base, quantize=quantize)
+
+
+@on_own_ranks
+def test_layers_that_are_replaced_after_the_model_is_built_stop_the_first_step(base, folder):
+    models.start()
+    spare = models.build()
+    mc2.enable(lora_rank=2)
+    model = models.build()
+    model.decoder.layers[1] = spare.decoder.layers[1]
+    with pytest.raises(RuntimeError, match=r"replaced decoder.layers.1.self_attention.linear_proj after"):
+        models.Trainer(model).step(0)

@@ -21,11 +21,11 @@ _GLOBAL_ARGS = _GLOBAL_TOKENIZER = None
 _TRACKER = "latest_checkpointed_iteration.txt"
 _VALUES = {
     int: "num-layers hidden-size ffn-hidden-size num-attention-heads num-query-groups kv-channels rotary-base "
-    "max-position-embeddings padded-vocab-size num-experts",
+    "max-position-embeddings padded-vocab-size num-experts exit-interval",
     float: "norm-epsilon hidden-dropout attention-dropout",
     str: "normalization position-embedding-type tokenizer-type tokenizer-model load save pretrained-checkpoint",
 }
-_SWITCHES = "swiglu untie-embeddings-and-output-weights add-qkv-bias squared-relu use-rope-scaling finetune"
+_SWITCHES = "swiglu untie-embeddings-and-output-weights add-qkv-bias squared-relu use-rope-scaling finetune skip-train"
 _DEFAULTS = {
     "tensor-model-parallel-size": 2,
     "make-vocab-size-divisible-by": 4,
@@ -113,6 +113,8 @@ def train(trainer, model):
         losses.append(trainer.step(step)["loss 0"].item())
         if args.save and step % 2:
             save_checkpoint(step + 1, model, trainer.optimizer)
+        if step + 1 == args.exit_interval:
+            sys.exit(0)
     return losses
 
 
