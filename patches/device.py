@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from mc2.core import devices
 
-from . import cpu, mindspeed, npu, torch_adam, torch_norm, without_cuda
+from . import cpu, mindspeed, npu, torch_adam, torch_norm, without_cuda, without_engine
 
 
 def adapt_megatron_to(device_type: str) -> None:
@@ -19,6 +19,7 @@ def adapt_megatron_to(device_type: str) -> None:
         npu.apply()
     torch_norm.apply()
     torch_adam.apply()
+    without_engine.apply()
 
 
 def adapt_script() -> None:

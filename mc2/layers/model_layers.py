@@ -1,5 +1,6 @@
 """Finding a Megatron model's column and row linears, and what holds for each whatever the parallel layout."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -19,6 +20,7 @@ Model = Module | Sequence[Module]
 AnyModel = TypeVar("AnyModel", bound=Model)
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """What PyTorch's wrappers call the module inside them."""
+_IN_A_LAYER = re.compile(r"(?<!\.experts)(^|\.)linear_\w+$")  # not the two that hold all of the grouped experts
 
 
 class Linear(NamedTuple):
@@ -70,31 +72,39 @@ def _walk(
         yield from _walk(child, (*path, name), first_expert, gated, with_grouped)
 
 
-def usable_linears(model: Model, caller: str) -> list[Linear]:
+def usable_linears(model: Model, caller: str, output_layer_will_do: bool = True) -> list[Linear]:
     """The untied linears, or an error that says why ``caller`` cannot work. A stage with no layers has none."""
     modules, with_grouped = named_modules(model), current_settings().grouped_experts
     linears = [linear for linear in parallel_linears(model, with_grouped) if not linear.is_tied]
     holders = {linear.name.partition(".local_experts.")[0] for linear in linears}
     for name, module, _ in modules:
         if with_grouped and hasattr(module, "num_local_experts") and name.endswith("experts") and name not in holders:
-            warn_once(f"{caller} skips the experts: mc2 cannot run {type(module).__name__} with its options.")
+            why = f"mc2 cannot run {type(module).__name__} with its options"
+            warn_once(f"{caller} skips the experts: {why}.", each_stage=True)
     bases = (base for _, module, _ in modules for base in type(module).__mro__)
     if not linears and not any(base.__module__.startswith("megatron.") for base in bases):
         raise ValueError(
             f"mc2: {caller} works on Megatron's column and row linears, and this {type(chunks_of(model)[0]).__name__} "
             "is not a Megatron model. Load a Hugging Face model with mc2.hf.load."
         )
-    names = {name for name, _, _ in modules if name.endswith(("linear_qkv", "linear_fc1"))}
-    if names and not linears and sys.modules.keys() & {"mindspeed", "megatron_adaptor"}:
+    unknown = {
+        name: type(module).__name__
+        for name, module, _ in modules
+        if _IN_A_LAYER.search(name) and not any(map(host_of, module.modules())) and [*module.parameters()]
+    }
+    names = [] if any(output_layer_will_do or x.name != "output_layer" for x in linears) else list(unknown)
+    if names and sys.modules.keys() & {"mindspeed", "megatron_adaptor"}:
         raise ValueError(
             f"mc2: {caller} does not know the class of {min(names)}. It knows the linears of MindSpeed 26.1 and "
             "core_r0.16.0: use one of those releases, or upgrade mc2."
         )
-    if names and not linears:
+    if names:
         raise ValueError(
             f"mc2: {caller} works on Megatron's own column and row linears, and {min(names)} is another kind, such as "
             "TransformerEngine's. Use --spec mc2.spec gpt_layer_spec, or --transformer-impl local."
         )
+    for slot, kind in {name.rpartition(".")[2]: kind for name, kind in unknown.items()}.items():
+        warn_once(f"{caller} skips {slot} where it is a {kind}, which mc2 does not know.", each_stage=True)
     if any(linear.layer.weight.is_meta for linear in linears):
         raise ValueError(f"mc2: the model is on the meta device. Call {caller} after to_empty() and loading the base.")
     return linears

@@ -22,7 +22,7 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
     """
     if kind not in eight_bit.KINDS:
         raise ValueError(f"mc2: kind must be one of {', '.join(eight_bit.KINDS)}, not {kind!r}.")
-    linears = usable_linears(model, "mc2.quantize")
+    linears = usable_linears(model, "mc2.quantize", output_layer_will_do=False)
     unquantized = [linear for linear in linears if parts_of(linear.layer).precision is None]
     frozen = [linear for linear in unquantized if not linear.layer.weight.requires_grad]
     if linears and not frozen:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import mc2
+from mc2.core.log import logger
 from mc2.layers.model_layers import parallel_linears
 from tests.support import models
 from tests.support.adapters import RANK, fill
@@ -224,3 +225,43 @@ def test_layers_built_before_the_collector_was_frozen_are_fused(kind):
     mc2.enable()
     case.check(layer(case.x)[0])
     assert paths() == {"pipelined"}
+
+
+def with_unknown_linears(*slots):
+    models.start()
+    model = models.build("llama", num_layers=1).requires_grad_(False)
+    for parent in list(model.modules()):
+        for slot in parent._modules.keys() & slots:
+            setattr(parent, slot, type("TELinear", (torch.nn.Linear,), {})(2, 2).requires_grad_(False))
+    return model
+
+
+@on_ranks(1)
+def test_quantize_refuses_a_model_of_which_it_knows_only_the_output_layer():
+    model = with_unknown_linears("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+    with pytest.raises(ValueError, match="--transformer-impl local"):
+        mc2.quantize(model)
+    assert model.output_layer.weight.dtype == torch.float32
+    assert mc2.lora.inject(model, targets="output_layer").output_layer.lora_A.requires_grad
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("change", ["quantize", "lora"])
+def test_a_linear_that_is_skipped_is_named(change):
+    model = with_unknown_linears("linear_fc1")
+    with mock.patch.object(logger, "handle") as handle:
+        mc2.quantize(model) if change == "quantize" else mc2.lora.inject(model, targets="*")
+    assert f"mc2.{change} skips linear_fc1 where it is a TELinear" in handle.call_args.args[0].getMessage()
+
+
+@on_ranks(1, cpu_only=True)
+def test_the_default_spec_without_transformer_engine_names_the_flag():
+    from megatron.core.models.gpt import gpt_layer_specs as specs
+
+    if specs.HAVE_TE:
+        pytest.skip("TransformerEngine is installed")
+    models.start()
+    with pytest.raises(RuntimeError, match="Add --transformer-impl local"):
+        specs.get_gpt_layer_with_transformer_engine_spec()
+    with pytest.raises(RuntimeError, match="Add --transformer-impl local"):
+        specs.get_gpt_decoder_block_spec(models.config(**models.MOE), use_transformer_engine=True)
