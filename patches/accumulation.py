@@ -22,5 +22,5 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
         vars(kernels).update(wgrad_gemm_accum_fp32=accumulate, wgrad_gemm_accum_fp16=accumulate)
         sys.modules[EXTENSION] = kernels
         stack.callback(sys.modules.pop, EXTENSION, None)
-    patch_state.replace(stack, layers, EXTENSION, sys.modules[EXTENSION])
+    vars(layers).setdefault(EXTENSION, sys.modules[EXTENSION])  # for good: layers built meanwhile go on using it
     patch_state.replace(stack, layers, "_grad_accum_fusion_available", True)

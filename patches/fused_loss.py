@@ -18,6 +18,7 @@ from mc2.core import patch_state
 from mc2.core.call import ParallelContext
 from mc2.core.config import current_settings
 from mc2.core.modules import home_of
+from mc2.core.origin import replaced_by
 from mc2.layers import megatron_rules as rules
 from mc2.layers.hosts import describe
 from mc2.layers.run import NO_PARTS, parts_of
@@ -30,6 +31,8 @@ _LANGUAGE = "megatron.core.models.common.language_module.language_module"
 _LOSS = "compute_language_model_loss"
 _NAME = "loss"  # in the report
 _NOT_MEGATRONS = "the model's forward is not that of Megatron's GPTModel, and may read the logits"
+# They mask by multiplying, which an NPU does faster.
+_SAME_ENTROPY = ("mindspeed.core.tensor_parallel.cross_entropy", "mindspeed_llm.core.tensor_parallel.cross_entropy")
 # A forward pre-hook still runs, and Megatron's DDP needs its own to.
 _HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -139,11 +142,7 @@ def _why_logits_are_wanted(model: Any, given: dict[str, Any]) -> str | None:
         return "the logits are logged"
     if config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl != "native":
         return f"cross_entropy_fusion_impl is {config.cross_entropy_fusion_impl}"
-    # Newer releases choose their cross entropy when the model is built.
-    entropy = getattr(model, "vocab_parallel_cross_entropy", None) or (
-        sys.modules["megatron.core.tensor_parallel"].vocab_parallel_cross_entropy
-    )
-    if not (_is_from(getattr(model, _LOSS), _LANGUAGE) and _is_from(entropy, "megatron.core.")):
+    if not _is_from(getattr(model, _LOSS), _LANGUAGE) or _has_another_cross_entropy(model):
         return "the model has a loss of its own"
     tables = [table for hooks in _HOOKS for table in (getattr(layer, hooks), getattr(torch_module, "_global" + hooks))]
     if any(not isinstance(hook, PaddingMask) for table in tables for hook in table.values()):
@@ -157,6 +156,16 @@ def _why_logits_are_wanted(model: Any, given: dict[str, Any]) -> str | None:
     if layer.gather_output if given.get("runtime_gather_output") is None else given["runtime_gather_output"]:
         return "the logits are gathered"
     return None
+
+
+def _has_another_cross_entropy(model: Any) -> bool:
+    """In place of the one that the model would call, or of any function that this calls in turn."""
+    if model.config.cross_entropy_loss_fusion:
+        entropy = getattr(sys.modules[_LANGUAGE], "fused_vocab_parallel_cross_entropy", None)
+    else:
+        entropy = sys.modules["megatron.core.tensor_parallel"].vocab_parallel_cross_entropy
+    entropy = getattr(model, "vocab_parallel_cross_entropy", entropy)  # newer releases choose as they build
+    return replaced_by(entropy, sys.modules.get(home_of(entropy)), known=_SAME_ENTROPY) is not None
 
 
 def _why_matmul_is_megatrons(layer: Any, x: Tensor, weight: Any, given: dict[str, Any]) -> str | None:

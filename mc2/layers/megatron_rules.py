@@ -13,13 +13,14 @@ from torch.distributed import ProcessGroup
 
 from mc2.core import patch_state
 from mc2.core.modules import home_of
+from mc2.core.origin import replaced_by
 from mc2.layers.fp8_rules import NothingToHide
 from mc2.layers.run import NO_PARTS, parts_of
 
 LAYERS = "megatron.core.tensor_parallel.layers"
 TRAINABLE, FROZEN = "linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight"
 
-ONE_RANK = "the tensor-parallel size is 1; set --tensor-model-parallel-size to 2 or more"
+ONE_RANK = "the tensor-parallel size is 1, so a linear has no transfer"
 _NO_TRANSFER_HERE = "the layer's caller makes the transfer, or sequence parallelism is switched off on it"
 ALREADY_HIDDEN = NothingToHide(
     "without --sequence-parallel, Megatron already hides this all-reduce behind the weight gradient"
@@ -201,21 +202,18 @@ def _why_patched() -> str | None:
     """Whether another package has changed the code that a fused call would skip."""
     layers = sys.modules[LAYERS]
     trainable, frozen = layers.LinearWithGradAccumulationAndAsyncCommunication, layers.LinearWithFrozenWeight
+    sums = layers.reduce_scatter_to_sequence_parallel_region, layers.reduce_from_tensor_model_parallel_region
     return _why_changed(
-        layers.RowParallelLinear, trainable.forward, trainable.backward, frozen.forward, frozen.backward
+        layers.RowParallelLinear, trainable.forward, trainable.backward, frozen.forward, frozen.backward, *sums
     )
 
 
 @functools.lru_cache(maxsize=8)
-def _why_changed(row_class: type, *passes: Any) -> str | None:
+def _why_changed(row_class: type, *skipped: Any) -> str | None:
     if "unaligned_layers" in row_class.__module__:
         return _UNALIGNED
-    for function in passes:
-        while function is not None:
-            home = home_of(function)
-            if not home.startswith(("megatron.", "torch.", *_DISPENSABLE)):
-                return _QAT if ".qat." in home else f"{home or 'another package'} has changed Megatron's matmul"
-            function = getattr(function, "__wrapped__", None)
+    if home := replaced_by(*skipped, known=_DISPENSABLE):
+        return _QAT if ".qat." in home else f"{home} has changed Megatron's matmul or its transfer"
     return None
 
 

@@ -24,7 +24,13 @@ def verdicts():
 @on_ranks(2)
 @pytest.mark.parametrize(
     ("family", "tp", "options"),
-    [("gpt", 2, {}), ("llama", 2, {"sequence_parallel": False}), ("prompt", 2, {}), ("gpt", 1, {})],
+    [
+        ("gpt", 2, {}),
+        ("llama", 2, {"sequence_parallel": False}),
+        ("llama", 2, {"cross_entropy_loss_fusion": True}),
+        ("prompt", 2, {}),
+        ("gpt", 1, {}),
+    ],
 )
 def test_the_loss_and_gradients_are_megatrons(family, tp, options):
     models.start(tp)
@@ -32,7 +38,8 @@ def test_the_loss_and_gradients_are_megatrons(family, tp, options):
     batch[0, -1] = -100  # only ever a label
     stock = models.gradients(model, batch)
     mc2.enable(fused_loss=True, check=1)
-    models.assert_agree(models.gradients(model, batch), stock)
+    # Megatron's fused cross entropy rounds its gradient to bf16.
+    models.assert_agree(models.gradients(model, batch), stock, 1e-2 if "cross_entropy_loss_fusion" in options else 1e-5)
     assert verdicts() == {"fused"}
     assert "forward" not in vars(model.output_layer)
 
@@ -61,6 +68,7 @@ def test_it_trains_as_stock_under_megatrons_ddp(pp, tied):
 @on_ranks(2)
 def test_it_stands_aside_wherever_the_logits_are_wanted_or_changed():
     from megatron.core import tensor_parallel
+    from megatron.core.models.common.language_module import language_module
     from megatron.core.models.gpt import GPTModel
 
     class OwnLoss(GPTModel):
@@ -93,7 +101,24 @@ def test_it_stands_aside_wherever_the_logits_are_wanted_or_changed():
         owner = model if hasattr(model, "vocab_parallel_cross_entropy") else tensor_parallel
         stack.enter_context(mock.patch.object(owner, "vocab_parallel_cross_entropy", lambda logits, *_: logits.sum(-1)))
 
+    def smooth_the_fused_entropy(model):
+        def smoothed(logits, labels, *_):
+            return tensor_parallel.vocab_parallel_cross_entropy(logits, labels, 0.1)
+
+        model.config.cross_entropy_loss_fusion = True
+        if hasattr(model, "vocab_parallel_cross_entropy"):
+            model.vocab_parallel_cross_entropy = smoothed
+        else:
+            stack.enter_context(mock.patch.object(language_module, "fused_vocab_parallel_cross_entropy", smoothed))
+
+    def change_a_step_of_the_entropy(model):
+        steps = tensor_parallel.cross_entropy.VocabParallelCrossEntropy
+        largest = steps.calculate_logits_max
+        stack.enter_context(mock.patch.object(steps, "calculate_logits_max", lambda logits: largest(logits / 2)))
+
     changes = [
+        ("loss of its own", smooth_the_fused_entropy),
+        ("loss of its own", change_a_step_of_the_entropy),
         ("hook", lambda model: model.output_layer.register_forward_hook(lambda _, x, out: (out[0].tanh(), None))),
         ("hook", lambda model: model.output_layer.register_full_backward_hook(lambda *args: None)),
         ("adapter", lambda model: mc2.lora.inject(model, targets="output_layer")),
