@@ -1,7 +1,6 @@
 """Names the tensor-parallel linears that a step used and that never came to mc2, whatever took them elsewhere."""
 
 import re
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +10,11 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from mc2.core import patch_state
-from mc2.core.log import global_rank, logger
+from mc2.core.log import global_rank, leads_its_stage, logger
+from mc2.layers import megatron
 from mc2.layers.hosts import host_of
 from mc2.layers.model_layers import named_modules
-from mc2.ops.reporting import report
+from mc2.ops import reporting
 
 from . import mindspeed
 
@@ -34,18 +34,22 @@ class Bypasses:
         self._reached = patch_state.reached = set[int]()
         self._repeats = 0
         self._hook = register_module_forward_pre_hook(self._note)
+        self._unsaid: dict[tuple[str, str], list[str]] = {}  # the names, by their class and the advice for it
+        reporting.find_bypassed = lambda: [name for name, _, _ in self._bypassed()]
 
     def close(self) -> None:
+        if patch_state.reached is not self._reached:
+            return
+        for name, layer, holder in self._bypassed():
+            self._unsaid.setdefault((type(layer).__name__, advice(layer, holder)), []).append(name)
+        reporting.find_bypassed = [name for names in self._unsaid.values() for name in names].copy
         self._hook.remove()
+        self._ran.clear()
         patch_state.reached = None
 
     def warn(self) -> None:
         self.close()
-        kinds: dict[tuple[str, str], list[str]] = {}
-        if _speaks_for_its_stage():
-            for name, layer, holder in self._bypassed():
-                kinds.setdefault((type(layer).__name__, advice(layer, holder)), []).append(name)
-        self._ran.clear()
+        kinds, self._unsaid = self._unsaid if leads_its_stage() else {}, {}
         for (kind, mend), names in kinds.items():
             listed = ", ".join(_abridged(names))
             logger.warning(
@@ -66,9 +70,8 @@ class Bypasses:
 
     def _bypassed(self) -> Iterator[tuple[str, Any, Any]]:
         """Each such layer's name, the layer, and the module that holds it."""
-        reported = {entry.layer for entry in report()}
-        seen: set[int] = set()
-        for root in list(self._ran.values()):
+        reported, seen = reporting.layers(), set[int]()
+        for root in list(self._ran.values()) if _has_transfers() else ():
             if id(root) in seen:
                 continue
             modules = [(name, module) for name, module, _ in named_modules(root)]
@@ -115,14 +118,10 @@ def _was_used(weight: Any, slot: str) -> bool:
     return _ALWAYS_USED.fullmatch(slot) is not None
 
 
-def _speaks_for_its_stage() -> bool:
-    """One rank of each pipeline stage does, unless there is no transfer to overlap."""
-    state = sys.modules["megatron.core.parallel_state"]
-    try:
-        group = state.get_tensor_and_data_parallel_group(with_context_parallel=True)
-        return group.rank() == 0 and state.get_tensor_model_parallel_world_size() > 1
-    except AssertionError:  # the job has made its groups itself
-        return global_rank() == 0
+def _has_transfers() -> bool:
+    """A job with no groups of Megatron's has made its own."""
+    group = megatron.global_group(is_expert=False)
+    return group is None or group.size() > 1
 
 
 def _abridged(names: list[str]) -> Iterator[str]:

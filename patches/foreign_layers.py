@@ -33,7 +33,8 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
         if hasattr(layer, "config") and not has_no_transfer and not any(map(_reaches_mc2, layer.modules())):
             warn_once(
                 f"{type(layer).__name__} ({name}) is not one of Megatron's own linears, so it is not fused."
-                + advice(layer, parent)
+                + advice(layer, parent),
+                each_stage=True,
             )
 
     stack.callback(register_module_module_registration_hook(notice).remove)

@@ -11,12 +11,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mc2.core.call import ALL_REDUCE
 from mc2.core.config import current_settings
-from mc2.core.log import global_rank, logger, warn_once
+from mc2.core.log import global_rank, leads_its_stage, logger, warn_once
 from mc2.ops.profiling import profile
 from mc2.ops.reporting import has_seen_a_call, report
 
+from . import job
 from .bypasses import Bypasses
 
+NOTHING_TO_HIDE = "Only --tensor-model-parallel-size or --expert-model-parallel-size above 1 makes transfers to hide."
 WITHOUT_SEQUENCE_PARALLEL = (
     "sequence parallelism is off, so only the all-reduces of row layers and frozen column layers are overlapped. "
     "Add --sequence-parallel to fuse every linear."
@@ -47,7 +49,9 @@ class Watcher:
         self._steps += 1
         settings = current_settings()
         if self._steps == 1:
-            self._log_report()
+            job.refuse_late_settings()
+            if leads_its_stage():
+                self._log_report(global_rank())
             self._bypasses.warn()
             if settings.profile is not None:
                 self._profile = ExitStack()
@@ -60,8 +64,8 @@ class Watcher:
     def _at_exit(self) -> None:
         crashed = hasattr(sys, "last_value")
         # A script that ends before its model runs, as on a bad flag, has nothing to do with mc2.
-        if self._steps == 0 and self._rank == 0 and has_seen_a_call() and not crashed:
-            self._log_report()
+        if self._steps == 0 and leads_its_stage() and has_seen_a_call() and not crashed:
+            self._log_report(global_rank() or self._rank)
             if current_settings().profile is not None:
                 logger.warning("no profile was written: it starts after the first optimizer step, and none ran.")
         if not crashed:
@@ -71,15 +75,14 @@ class Watcher:
         if self._profile is not None:
             self._profile.close()
 
-    def _log_report(self) -> None:
-        if global_rank() != 0:
-            return
+    def _log_report(self, rank: int) -> None:
         paths = report()
         if any(entry.operation == ALL_REDUCE for entry in paths):
             warn_once(WITHOUT_SEQUENCE_PARALLEL)
         if paths.fused_calls or any(entry.dtype.endswith("e4m3") for entry in paths):
-            logger.info("on rank 0, %s", paths)
+            logger.info("on rank %d, %s", rank, paths)
         elif paths:
-            logger.warning("no layer was fused. %s", paths)
+            is_split = any(entry.group_size > 1 for entry in paths)
+            logger.warning("on rank %d, no layer was fused. %s%s", rank, f"{NOTHING_TO_HIDE} " * (not is_split), paths)
         elif not has_seen_a_call():
-            logger.warning("no layer was fused: the step called none of Megatron's column and row linears.")
+            logger.warning("on rank %d, no layer was fused: none of Megatron's column and row linears ran.", rank)

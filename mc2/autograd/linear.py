@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mc2.autograd import passes
+from mc2.autograd.first_order import Gradients, first_order_only
 from mc2.autograd.passes import Layout, LinearOptions
 from mc2.backends.matmul import Product
 from mc2.core import fp8, patch_state
@@ -15,8 +15,6 @@ from mc2.core.call import GATHER, ParallelContext
 from mc2.core.eight_bit import Quantized
 from mc2.ops.operands import checked_operands
 from mc2.ops.operations import as_matrix, move
-
-Gradients = tuple[Tensor | None, ...]
 
 
 class Recipe(NamedTuple):
@@ -65,7 +63,7 @@ def save_and_forward(
     keeps = trains and options.layout.forward == GATHER and not options.parallel.settings.all_gather_recomputation
     rows, ctx.scale = None, None
     if options.precision is not None:
-        rows = options.precision.rows(as_matrix(x), options.layout.forward, options.parallel.group, False)
+        rows = options.precision.rows(as_matrix(x), options.layout.forward, options.parallel, False)
     # next_functions is empty under no_grad, where needs_input_grad is still set.
     result = passes.forward(x, w, bias, options, riders, keeps and bool(ctx.next_functions), rows)
     if trains and isinstance(rows, Quantized):
@@ -83,7 +81,7 @@ class SavedLinear(torch.autograd.Function):
     """The backward that follows ``save_and_forward``. Any riders are the last arguments, and the last results."""
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor, *riders: Tensor) -> Gradients:
         weight, *saved = ctx.saved_tensors
         x = saved[0] if ctx.make_input is None else ctx.make_input(*saved).to(grad.dtype)
@@ -119,6 +117,6 @@ class _Carry(torch.autograd.Function):
         return move(layout.forward, rider, parallel, backward=False)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         return move(ctx.layout.backward, grad, ctx.parallel, backward=True), None, None

@@ -73,7 +73,7 @@ def backward(
     layout, parallel, _, precision = options
     grad, op = grad.contiguous(), layout.backward
     grad_input = grad_weight = gathered = None
-    rows = as_matrix(grad) if precision is None else precision.rows(as_matrix(grad), op, parallel.group, True)
+    rows = as_matrix(grad) if precision is None else precision.rows(as_matrix(grad), op, parallel, True)
     saved = None if x is None else values_of(x)
     regathers = x is not None and layout.forward == GATHER and parallel.settings.all_gather_recomputation
     with (

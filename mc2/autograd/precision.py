@@ -4,19 +4,20 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ReduceOp
 
 from mc2.backends import scaled
 from mc2.core import fp8
-from mc2.core.call import GATHER
+from mc2.core.call import GATHER, ParallelContext
 from mc2.core.eight_bit import Operand
+from mc2.ops.operations import all_reduce_plainly
 
 
 class Precision(Protocol):
     """Converts each matrix once, before the transfer ``op``. The weight's gradient multiplies the converted rows of
     both passes, so a precision whose weights train must give them a single scale."""
 
-    def rows(self, x: Tensor, op: str | None, group: ProcessGroup | None, backward: bool, /) -> Operand:
+    def rows(self, x: Tensor, op: str | None, parallel: ParallelContext | None, backward: bool, /) -> Operand:
         """The input, or in backward the output's gradient."""
 
     def weight(self, weight: Tensor, dtype: torch.dtype, op: str | None, backward: bool, /) -> Operand:
@@ -26,9 +27,13 @@ class Precision(Protocol):
 class Fp8:
     """The scales come from the tensors at hand, so nothing is kept between calls."""
 
-    def rows(self, x: Tensor, op: str | None, group: ProcessGroup | None, backward: bool) -> Operand:
+    def rows(self, x: Tensor, op: str | None, parallel: ParallelContext | None, backward: bool) -> Operand:
         scaled.require_fp8(x.device)
-        return fp8.cast(x, fp8.GRADIENTS if backward else fp8.VALUES, group if op == GATHER else None)
+        largest = fp8.largest_of(x)
+        if op == GATHER and parallel is not None:
+            reason = "the ranks must agree on an FP8 scale before they gather"
+            all_reduce_plainly(largest.view(1), ReduceOp.MAX, parallel, reason, backward)
+        return fp8.cast(x, fp8.GRADIENTS if backward else fp8.VALUES, largest)
 
     def weight(self, weight: Tensor, dtype: torch.dtype, op: str | None, backward: bool) -> Operand:
         return fp8.cast(weight, fp8.VALUES)

@@ -7,6 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mc2.autograd.first_order import Gradients, first_order_only
+from mc2.ops.operands import parallel_context
+from mc2.ops.operations import all_reduce_plainly
+
+_REASON = "the gradient of a replicated parameter is summed with a plain all-reduce"
+
 
 def sum_gradient(x: Tensor, group: ProcessGroup) -> Tensor:
     """``x`` itself, whose gradient is the sum of every rank's."""
@@ -20,7 +26,11 @@ class _SumGradient(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         total = grad.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.group)
+        if torch.compiler.is_compiling():  # a graph cannot write to the report
+            dist.all_reduce(total, group=ctx.group)
+        else:
+            all_reduce_plainly(total, dist.ReduceOp.SUM, parallel_context(ctx.group), _REASON, backward=True)
         return total, None

@@ -29,6 +29,7 @@ class ParallelContext(NamedTuple):
     sizes: tuple[int, ...] | None = None  # each rank's length on dimension 0, if they differ
     layer: str = ""  # for the report
     inference: bool = False
+    takes_sizes: bool = False  # whether the caller could have given them, which a layer's cannot
 
 
 class SharedCall(NamedTuple):

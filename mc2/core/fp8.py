@@ -7,21 +7,20 @@ those again with a smaller scale loses nothing more.
 import math
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from mc2.core.eight_bit import Quantized
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def cast(x: Tensor, dtype: torch.dtype, group: ProcessGroup | None = None) -> Quantized:
-    """With one scale, which the ranks of ``group`` share."""
-    largest = _largest(x, None) if x.numel() else x.new_zeros((), dtype=torch.float32)
-    if group is not None:
-        dist.all_reduce(largest.view(1), dist.ReduceOp.MAX, group)
-    return scaled(x, dtype, _scale(largest, dtype))
+def cast(x: Tensor, dtype: torch.dtype, largest: Tensor | None = None) -> Quantized:
+    """With one scale, under which ``largest`` fits. By default that is the tensor's own."""
+    return scaled(x, dtype, _scale(largest_of(x) if largest is None else largest, dtype))
+
+
+def largest_of(x: Tensor) -> Tensor:
+    return _largest(x, None) if x.numel() else x.new_zeros((), dtype=torch.float32)
 
 
 def cast_rows(matrix: Tensor, dtype: torch.dtype) -> Quantized:

@@ -35,7 +35,7 @@ class EightBitWeight(Part):
     def stored(self) -> Quantized:
         return Quantized(self._layer.weight, self._layer.weight_scale[:, None])
 
-    def rows(self, x: Tensor, op: str | None, group: Any, backward: bool) -> Operand:
+    def rows(self, x: Tensor, op: str | None, parallel: Any, backward: bool) -> Operand:
         # A gather moves eight bits. A scatter's input is rounded only to match the vendor's int8 operator.
         dtype = self._layer.weight.dtype
         is_rounded = not backward and (op == GATHER or (op == SCATTER and dtype == torch.int8))

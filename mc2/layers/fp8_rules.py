@@ -1,5 +1,6 @@
 """Which layers ``--mc2-precision fp8`` covers."""
 
+import dataclasses
 from typing import Any
 
 from mc2.core import patch_state
@@ -17,27 +18,53 @@ def is_on() -> bool:
     return current_settings().precision == "fp8" and patch_state.undo is not None
 
 
-def note_exempt_layers(model: Any) -> None:
-    """A layer cannot tell where in a model it lies, and one that was built before ``enable()`` has no name."""
-    if not vars(model).get("mc2_exempt_noted"):
-        model.mc2_exempt_noted = True
-        for path, module in model.named_modules():
-            if _EXEMPT.intersection(path.split(".")):
-                module.mc2_exempt = True
+def prepare(model: Any) -> None:
+    """Refuse the options that mc2 would ignore, and mark the modules that stay in full precision.
+
+    A layer cannot tell where in a model it lies, and one that was built before ``enable()`` has no name.
+    """
+    refuse_megatrons_fp8(config := model.config)
+    if vars(model).get("mc2_fp8_prepared"):
+        return
+    _refuse_recipe_options(config)
+    first, end = 0, config.num_layers
+    if getattr(config, "first_last_layers_bf16", False):
+        first, end = config.num_layers_at_start_in_bf16, end - config.num_layers_at_end_in_bf16
+    for path, module in model.named_modules():
+        *parents, name = path.split(".")
+        # A layer for multi-token prediction has a number too, but is not one of the model's first or last.
+        number = getattr(module, "layer_number", None) if parents[-1:] == ["layers"] and "mtp" not in parents else None
+        if name in _EXEMPT or (number is not None and not first < number <= end):
+            for inner in module.modules():
+                inner.mc2_exempt = True
+    model.mc2_fp8_prepared = True
+
+
+def is_exempt(module: Any) -> bool:
+    return "mc2_exempt" in vars(module) or vars(module).get("mc2_name") in _EXEMPT
 
 
 def covers(layer: Any) -> bool:
-    if layer is None or not is_on() or layer.weight is None:
+    if layer is None or not is_on() or layer.weight is None or is_exempt(layer):
         return False
-    if vars(layer).get("mc2_exempt") or vars(layer).get("mc2_name") in _EXEMPT:
-        return False
-    refuse_rival(layer.config)
+    refuse_megatrons_fp8(layer.config)
     return True
 
 
-def refuse_rival(config: Any) -> None:
+def refuse_megatrons_fp8(config: Any) -> None:
     """``config`` is a model's, or a job's arguments."""
     if getattr(config, "fp8", None):
         raise ValueError(
             "mc2: --mc2-precision fp8 and Megatron's own --fp8-format both train in FP8. Drop one of them."
         )
+
+
+def _refuse_recipe_options(config: Any) -> None:
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        is_mc2s = (field.name, value) == ("fp8_recipe", "tensorwise")
+        if field.name.startswith("fp8_") and value != field.default and (value or field.default) and not is_mc2s:
+            raise ValueError(
+                f"mc2: {field.name} is {value!r}, which only Megatron's own --fp8-format acts on. "
+                "--mc2-precision fp8 casts all three matmuls of each linear, with one scale for each tensor. Drop one."
+            )

@@ -13,10 +13,10 @@ from mc2.autograd.linear import Recipe, carry, linear
 from mc2.autograd.passes import LOCAL, Layout, LinearOptions
 from mc2.autograd.precision import FP8, Precision
 from mc2.core import patch_state
-from mc2.core.call import REFERENCE, ParallelContext
+from mc2.core.call import ALL_REDUCE, GATHER, REFERENCE, SCATTER, ParallelContext
 from mc2.core.config import current_settings
 from mc2.layers import fp8_rules
-from mc2.ops.operations import record_unfused
+from mc2.ops.operations import record_unfused, record_unfused_backward
 from mc2.ops.reporting import STOCK
 
 DISABLED = "mc2 is disabled"
@@ -97,18 +97,28 @@ def run(
         options = LinearOptions(layout, parallel, fusion, precision)
         out, *moved = linear(x, weight, bias, options, riders=() if rider is None else (rider,), recipe=recipe)
     else:
-        if refusal is not DISABLED and _left_to_stock.get() is None:
-            record_unfused(exposed, x, weight, parallel, refusal, STOCK)
+        is_counted = refusal is not DISABLED and _left_to_stock.get() is None
+        counted = record_unfused(exposed, x, weight, parallel, refusal, STOCK) if is_counted else None
         token = _left_to_stock.set(call)
         try:
             out = stock()
         finally:
             _left_to_stock.reset(token)
+        if counted and (op := _exposed_in_backward(call, x, weight)):
+            rows = counted.shards if op == ALL_REDUCE else (counted.rows,) + (0,) * (len(counted.shards) - 1)
+            record_unfused_backward(out, counted._replace(op=op, shards=rows, k=counted.n, n=counted.k), name, refusal)
         if rider is None:
             return out
         # The package's result may be a view, or saved for backward.
         out, moved = out.clone(memory_format=torch.contiguous_format), [carry(rider, layout, parallel)]
     return adapter.up(call, out, *moved) if moved else out
+
+
+def _exposed_in_backward(call: LayerCall, x: Tensor, weight: Tensor) -> str | None:
+    """In the package's own code. That hides a trainable column layer's transfers behind its two matmuls."""
+    if call.exposed == SCATTER:
+        return GATHER
+    return call.layout.backward if x.requires_grad and not weight.requires_grad else None
 
 
 def is_running(module: Any) -> bool:

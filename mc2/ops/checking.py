@@ -21,10 +21,13 @@ _MOST_SHAPES = 1024
 _checked: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[Any, ...], int]] = weakref.WeakKeyDictionary()
 
 
-def agree_if_due(call: SharedCall, settings: Settings) -> bool:
-    """Whether the call is to be checked. If so, the ranks have confirmed that they make the same one."""
+def agree_if_due(call: SharedCall, settings: Settings, is_fused: bool = True) -> bool:
+    """Whether the call is to be checked. If so, the ranks have confirmed that they make the same one.
+
+    Ask before any other collective of the call, even if it falls back: another rank may have chosen otherwise.
+    """
     if is_due := settings.check > 0 and _is_due(call, settings):
-        _confirm_agreement(call, settings)
+        _confirm_agreement(call, settings, is_fused)
     return is_due
 
 
@@ -42,18 +45,19 @@ def _is_due(call: SharedCall, settings: Settings) -> bool:
 
 
 def _path_settings(settings: Settings) -> dict[str, Any]:
-    names = ("backend", "schedule", "chunks", "all_gather_recomputation", "check")
+    names = ("backend", "schedule", "chunks", "all_gather_recomputation", "precision", "fused_loss", "moe", "check")
     return {"tune": settings.tune is not None, **{name: getattr(settings, name) for name in names}}
 
 
-def _confirm_agreement(call: SharedCall, settings: Settings) -> None:
-    mine = {
+def _confirm_agreement(call: SharedCall, settings: Settings, is_fused: bool) -> None:
+    mine = {  # a cause comes before its effects
+        **_path_settings(settings),
+        "whether mc2 takes the layer": is_fused,
         "call": call.describe(),
         "rows of each rank": list(call.shards),
         "inference": call.is_prefill,
         "needs a weight gradient": call.keep_gathered or call.has_overlapped_work,
         "the adapter's rank": list(call.rider_widths),
-        **_path_settings(settings),
     }
     try:
         everyone = collectives.share(mine, call.group, call.device)

@@ -14,10 +14,12 @@ from mc2.backends.exchange import Wait
 from mc2.backends.matmul import Product
 from mc2.backends.pieces import Consume, Piece, Produce, piece_of
 from mc2.core import ranges
-from mc2.core.call import ASCEND, MATMUL, REFERENCE, BackendPlan, OverlappedWork, ParallelContext, SharedCall
+from mc2.core.call import ASCEND, MATMUL, NO_STEP, REFERENCE, BackendPlan, OverlappedWork, ParallelContext, SharedCall
 from mc2.core.config import Settings
 from mc2.core.eight_bit import Operand, scaled_like
 from mc2.ops import checking, reporting, tuning
+
+_BEFORE_AN_OPERATOR = "an adapter's transfer must end before a fused operator starts"
 
 
 def choose(call: SharedCall, settings: Settings) -> tuple[BackendPlan, str]:
@@ -45,6 +47,10 @@ def multiply(
 ) -> Product:
     """A transfer whose step is a matmul. Tuning runs it again, so a call with other work is never tuned."""
     plan, checked = _prepare(call, parallel, lambda plan: matmul.run(call, plan, x, w, riders, None))
+    if riders and plan == ASCEND:
+        for width in call.rider_widths:
+            alone = call._replace(step=NO_STEP, k=width, n=width, quantized=None, per_tensor=False)
+            reporting.record(alone, REFERENCE, _BEFORE_AN_OPERATOR, _BEFORE_AN_OPERATOR, parallel.layer)
     if ranges.observer is None:  # even an empty block costs a microsecond
         product = matmul.run(call, plan, x, w, riders, work)
     else:

@@ -21,7 +21,8 @@ _DTYPES = _HCCL_DTYPES | {torch.float64, torch.uint8}
 
 def parallel_context(group: Group, sizes: Sequence[int] | None = None) -> ParallelContext:
     group = group if isinstance(group, ProcessGroup) else process_group(group)
-    return ParallelContext(group, current_settings(), None if sizes is None else _checked_sizes(sizes, group.size()))
+    checked = None if sizes is None else _checked_sizes(sizes, group.size())
+    return ParallelContext(group, current_settings(), checked, takes_sizes=True)
 
 
 def process_group(group: Group) -> ProcessGroup:

@@ -6,13 +6,24 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mc2.backends.matmul import Product, multiply
 from mc2.core import fp8
-from mc2.core.call import ALL_REDUCE, GATHER, NO_STEP, SCATTER, BackendPlan, OverlappedWork, ParallelContext, SharedCall
+from mc2.core.call import (
+    ALL_REDUCE,
+    GATHER,
+    NO_STEP,
+    REFERENCE,
+    SCATTER,
+    BackendPlan,
+    OverlappedWork,
+    ParallelContext,
+    SharedCall,
+)
 from mc2.core.eight_bit import Operand, Quantized, values_of
-from mc2.ops import dispatch, reporting
+from mc2.ops import checking, dispatch, reporting
 from mc2.ops.operands import Group, checked_operands, parallel_context
 
 
@@ -112,6 +123,14 @@ def step_call(
     return SharedCall(op=op, step=step, shards=shards, group=parallel.group, **facts), length
 
 
+def all_reduce_plainly(x: Tensor, op: Any, parallel: ParallelContext, reason: str, backward: bool) -> None:
+    """In place, for a few values that nothing overlaps. It is reported and agreed on as any transfer is."""
+    call, _ = step_call(ALL_REDUCE, NO_STEP, torch.Size((1, x.numel())), x, parallel, is_backward=backward)
+    checking.agree_if_due(call, parallel.settings)
+    reporting.record(call, REFERENCE, reason, reason, parallel.layer)
+    dist.all_reduce(x, op, parallel.group)
+
+
 def record_unfused(
     op: str | None,
     x: Tensor,
@@ -120,7 +139,7 @@ def record_unfused(
     reason: str,
     plan: BackendPlan,
     in_fp8: bool = False,
-) -> None:
+) -> SharedCall:
     """Count a layer's forward that overlaps nothing. ``op`` is the transfer that it leaves exposed, if any."""
     (n, k), rows = weight.shape, x.shape[:-1].numel()
     world = parallel.group.size() if parallel.group else 1  # Megatron may have no groups yet
@@ -135,7 +154,17 @@ def record_unfused(
         quantized=fp8.VALUES if in_fp8 else weight.dtype if weight.itemsize == 1 else None,
         per_tensor=in_fp8,
     )
+    if op and world > 1:  # without its rows, which another package may have split unevenly
+        checking.agree_if_due(call._replace(shards=(0,) * world), parallel.settings, is_fused=False)
     reporting.record(call, plan, reason, reason, parallel.layer)
+    return call
+
+
+def record_unfused_backward(out: Any, call: SharedCall, layer: str, reason: str) -> None:
+    """Count the exposed transfer ``call`` whenever the gradient of ``out`` is computed."""
+    if getattr(out, "grad_fn", None) is not None:
+        call = call._replace(is_backward=True)
+        out.grad_fn.register_prehook(lambda _: reporting.record(call, reporting.STOCK, reason, reason, layer))
 
 
 def shards_of(op: str, shape: torch.Size, parallel: ParallelContext) -> tuple[tuple[int, ...], int]:
@@ -149,7 +178,7 @@ def shards_of(op: str, shape: torch.Size, parallel: ParallelContext) -> tuple[tu
         if length % world:
             raise ValueError(
                 f"mc2: the sequence length {length} (dimension 0) is not divisible by the group size {world}. "
-                f"Pad the sequence to a multiple of {world}, or pass sizes=."
+                f"Pad the sequence to a multiple of {world}{', or pass sizes=' * parallel.takes_sizes}."
             )
         return (length // world * batch,) * world, length // world
     own, whole = sizes[group.rank()], sum(sizes)

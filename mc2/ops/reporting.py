@@ -1,12 +1,14 @@
 """Which path each kind of call took, whether its transfer was overlapped, and why."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
 from mc2.backends import scaled
+from mc2.core import patch_state
 from mc2.core.call import ALL_REDUCE, DISPATCH, BackendPlan, SharedCall
 
 STOCK = BackendPlan("megatron")
@@ -14,6 +16,8 @@ STOCK = BackendPlan("megatron")
 # The row count is left out of the key, so that ever-changing sequence lengths add no entries.
 _tallies: dict[tuple[Any, ...], "_Tally"] = {}
 _was_reset = False
+find_bypassed: Callable[[], list[str]] = list
+"""Gives the names of the linears that have run, and never came to mc2. Whoever watches the job sets it."""
 
 
 class _Fields(NamedTuple):
@@ -46,6 +50,8 @@ class Entry(_Fields):
 class Report(tuple[Entry, ...]):
     """This rank's entries, in order of first use. It prints as one sentence and a table."""
 
+    _bypassed = 0
+
     @property
     def fused_calls(self) -> int:
         """The matmuls that went with their transfer to the ascend or the pipelined backend."""
@@ -62,7 +68,9 @@ class Report(tuple[Entry, ...]):
     @property
     def summary(self) -> str:
         dequantized = any(entry.saves_only_bytes for entry in self)
-        return self._overlap() + " FP8 saves only bytes here: this device multiplies dequantized values." * dequantized
+        bypassed = f"{self._bypassed} of the linears bypassed mc2, and their transfers are not counted here. "
+        overlap = bypassed * bool(self._bypassed) + self._overlap()
+        return overlap + " FP8 saves only bytes here: this device multiplies dequantized values." * dequantized
 
     def _overlap(self) -> str:
         if not self:
@@ -104,12 +112,19 @@ class Report(tuple[Entry, ...]):
 
 def report(*, reset: bool = False) -> Report:
     """Which path each kind of call took on this rank, how often, and why. ``reset`` starts a new count."""
-    global _was_reset
+    global _was_reset, find_bypassed
     entries = Report(tally.entry(*key[:4]) for key, tally in _tallies.items())
+    entries._bypassed = len(find_bypassed())
     if reset:
+        find_bypassed = find_bypassed if patch_state.undo else list
         _was_reset = _was_reset or bool(entries)
         _tallies.clear()
     return entries
+
+
+def layers() -> set[str]:
+    """The names of those that have a line."""
+    return {key[3] for key in _tallies}
 
 
 def has_seen_a_call() -> bool:

@@ -181,7 +181,8 @@ def test_a_model_keeps_its_output_layer_and_state_in_full_precision_and_recomput
     for tp in (2, 1):
         models.start(tp=tp)
         full, narrow = train("full"), train("fp8")
-        wide = {entry.n for entry in mc2.report() if entry.direction == "forward" and entry.dtype == "float32"}
+        forward = [entry for entry in mc2.report() if entry.direction == "forward" and entry.operation != "all_reduce"]
+        wide = {entry.n for entry in forward if entry.dtype == "float32"}
         assert wide == {models.VOCABULARY // tp}
         assert 1e-5 < models.relative_error(narrow["step 1: loss 0"], full["step 1: loss 0"]) < 1e-2
         recomputed = train("fp8", recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
@@ -261,3 +262,53 @@ def test_an_empty_stage_runs_and_factors_of_any_name_stay_in_full_precision():
     model()
     case.results()
     assert {entry.dtype for entry in mc2.report()} == {"float32"}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("start", "end", "narrow_layers"), [(1, 1, 1), (2, 0, 1), (0, 1, 2)])
+def test_the_first_and_last_layers_stay_wide_if_the_config_asks(start, end, narrow_layers):
+    models.start()
+    ends = {"num_layers_at_start_in_bf16": start, "num_layers_at_end_in_bf16": end}
+    model = models.build(num_layers=3, first_last_layers_bf16=True, **ends)
+    mc2.enable(precision="fp8")
+    models.gradients(model, models.tokens())
+    forward = [entry for entry in mc2.report() if entry.direction == "forward" and entry.dtype.endswith("e4m3")]
+    assert sum(entry.calls for entry in forward) == 4 * narrow_layers
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("option", [{"fp8_wgrad": False}, {"fp8_margin": 2}, {"fp8_recipe": "mxfp8"}])
+def test_an_option_of_megatrons_own_fp8_is_refused(option):
+    models.start()
+    mc2.enable(precision="fp8")
+    with pytest.raises(ValueError, match=f"{min(option)} is .* only Megatron's own --fp8-format"):
+        models.token_losses(models.build(**option), models.tokens())
+
+
+@on_ranks(1)
+@pytest.mark.parametrize("precision", ["full", "fp8"])
+def test_a_models_bases_are_still_called(precision):
+    from megatron.core.transformer.module import MegatronModule
+
+    models.start()
+    mc2.enable(precision=precision)
+    model, called = models.build(), []
+
+    def noting(module, *args, **kwargs):
+        called.append(module)
+        return torch.nn.Module.__call__(module, *args, **kwargs)
+
+    with mock.patch.object(MegatronModule, "__call__", noting, create=True):
+        models.token_losses(model, models.tokens())
+    assert model in called and model.decoder in called
+
+
+@on_ranks(2)
+def test_the_agreement_on_a_scale_is_in_the_report():
+    mc2.enable(precision="fp8", chunks=2)
+    Fp8Case("column").results()
+    Fp8Case("row").results()
+    assert [(e.direction, e.operation, e.calls) for e in mc2.report() if not e.overlapped] == [
+        ("forward", "all_reduce", 1),
+        ("backward", "all_reduce", 1),
+    ]

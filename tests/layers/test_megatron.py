@@ -42,6 +42,7 @@ def test_enable_and_disable_are_idempotent_and_restore_everything():
         return names, dict(vars(layers.RowParallelLinear)), getattr(tensor_parallel, TRAINABLE)
 
     case = Case("row", group=models.start())
+    mc2.enable(), mc2.disable()  # Apex's kernels stay, for the layers that were built with them
     layer, before = layer_of(case), snapshot()
     keys = list(layer.state_dict())
     mc2.enable()
@@ -228,8 +229,10 @@ def test_an_unrecognised_megatron_is_refused_and_left_untouched(change):
 def test_an_indivisible_sequence_names_both_numbers():
     case = Case("row", group=models.start())
     mc2.enable()
-    with pytest.raises(ValueError, match=r"length 7 .* size 2"):
+    with pytest.raises(ValueError, match=r"length 7 .* size 2. Pad the sequence to a multiple of 2.$"):
         layer_of(case)(case.x[:7])
+    with pytest.raises(ValueError, match="or pass sizes="):
+        mc2.row_parallel_linear(case.x[:7], case.weight, group=case.group)
 
 
 @on_ranks(2)
@@ -239,3 +242,38 @@ def test_a_refused_row_call_is_counted_once_with_its_own_reason():
     mc2.enable()
     layer(case._x.to(case.x))
     assert [(entry.calls, entry.reason) for entry in mc2.report()] == [(1, "the layer splits its own input")]
+
+
+@on_ranks(2)
+def test_a_job_with_accumulation_fusion_goes_on_after_disable():
+    models.start()
+    expected = models.Trainer(models.build()).run()
+    mc2.enable()
+    trainer = models.Trainer(models.build(gradient_accumulation_fusion=True))
+    found = trainer.run([0])
+    mc2.disable()
+    models.assert_agree(found | trainer.run([1, 2]), expected, 1e-4)
+
+
+@on_ranks(2)
+def test_a_transfer_that_another_package_has_replaced_still_runs():
+    from megatron.core.tensor_parallel import layers
+
+    case, name = Case("row", group=models.start(), bias=False), "reduce_scatter_to_sequence_parallel_region"
+    scatter = getattr(layers, name)
+    mc2.enable()
+    with mock.patch.object(layers, name, lambda *args, **kwargs: 2 * scatter(*args, **kwargs)):
+        assert_same(layer_of(case)(case.x)[0], 2 * case.expected)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("kind", "trains", "exposed"), [("row", "xw", 2), ("row", "x", 2), ("column", "x", 2), ("column", "xw", 1)]
+)
+def test_a_layer_that_is_left_to_megatron_counts_its_exposed_backward_too(kind, trains, exposed):
+    case = Case(kind, group=models.start(), bias=False, trains=trains)
+    case.weight.__class__ = type("Special", (torch.nn.Parameter,), {})
+    mc2.enable()
+    case.check(layer_of(case)(case.x)[0])
+    assert mc2.report().summary.startswith(f"0 of {exposed} transfers")
+    assert len({entry.bytes for entry in mc2.report()}) == 1

@@ -1,5 +1,6 @@
 """--mc2-check."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -7,9 +8,11 @@ import torch
 import torch.distributed as dist
 
 import mc2
+from mc2.backends.exchange import Exchange
 from mc2.core import collectives
 from mc2.core.log import logger
-from tests.support import npu_double
+from tests.support import models, npu_double
+from tests.support.layers import layer_of
 from tests.support.pool import device, on_ranks
 from tests.support.unsharded import Case, Trace, within_limits
 
@@ -99,3 +102,65 @@ def test_a_check_that_passes_says_so_once():
             Case(kind, k=11).check()
     said = [call.args[0].getMessage().partition(".")[0] for call in handle.call_args_list]
     assert said == ["--mc2-check passed its first call"] * (dist.get_rank() == 0)
+
+
+@pytest.mark.megatron
+@on_ranks(2)
+@pytest.mark.parametrize(("name", "value"), [("precision", "fp8"), ("fused_loss", True), ("moe", False)])
+@pytest.mark.parametrize("tp", [2, 1])
+def test_ranks_that_differ_in_any_setting_are_named(name, value, tp):
+    models.start(tp=tp, ep=2)
+    mc2.enable(check=1, **{name: value} if dist.get_rank() else {})
+    model = models.build("moe")
+    with pytest.raises(RuntimeError, match=rf"ranks disagree on '{name}'.* rank 1 has {value}"):
+        model.decoder(torch.ones(8, 1, models.HIDDEN, device=device()), None)
+
+
+@pytest.mark.megatron
+@on_ranks(2)
+@pytest.mark.parametrize("kind", ["column", "row"])
+def test_a_rank_that_alone_leaves_a_layer_to_megatron_is_named(kind):
+    case = Case(kind, group=models.start(), k=13)
+    if dist.get_rank():
+        case.weight.__class__ = type("Special", (torch.nn.Parameter,), {})
+    mc2.enable(check=1)
+    with pytest.raises(RuntimeError, match="disagree on 'whether mc2 takes the layer'"):
+        layer_of(case)(case.x)
+
+
+def spoiling(nth, counter):
+    """The ``nth`` round that rank 1 waits for is 60% too large. The reference makes no rounds."""
+    hold = Exchange._hold
+
+    def spoilt(exchange, works, buffers, result):
+        def wrong():
+            rows = result()
+            if next(counter) == nth and dist.get_rank() == 1:
+                rows.copy_(rows.float() * 1.6 + (rows.float() == 0))
+            return rows
+
+        return hold(exchange, works, buffers, wrong)
+
+    return mock.patch.object(Exchange, "_hold", spoilt)
+
+
+@pytest.mark.megatron
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize("job", ["dense", "fused loss", "all-reduce", "LoRA", "QLoRA", "fp8"])
+def test_an_error_in_any_one_transfer_of_a_step_stops_it(job):
+    models.start()
+    model = models.build("llama", num_layers=1, sequence_parallel=job != "all-reduce")
+    if "LoRA" in job:
+        for name, factor in mc2.lora.inject(model, rank=2).named_parameters():
+            factor.data += 0.1 * name.endswith("lora_B")
+    if job == "QLoRA":
+        mc2.quantize(model)
+    mc2.enable(check=10**6, schedule="collective", fused_loss=job == "fused loss")
+    mc2.turbo_config.precision = "fp8" if job == "fp8" else "full"
+    with spoiling(-1, counter := itertools.count()):
+        models.gradients(model, models.tokens())
+    rounds = next(counter)
+    assert rounds >= 2
+    for nth in range(rounds):
+        with spoiling(nth, itertools.count()), pytest.raises(RuntimeError, match=r"differs from the reference"):
+            models.gradients(model, models.tokens())

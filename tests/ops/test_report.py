@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import mc2
+from mc2.autograd.sums import sum_gradient
 from mc2.core.log import logger
-from tests.support import models
+from tests.support import models, npu_double
+from tests.support.layers import layer_of
 from tests.support.pool import on_ranks
-from tests.support.unsharded import Case, paths
+from tests.support.unsharded import Case, paths, within_limits
 
 
 @on_ranks(2, cpu_only=True)
@@ -103,3 +105,47 @@ def test_only_transformer_engines_layers_are_told_to_change_the_spec():
     shared, engine = (call.args[0].getMessage() for call in handle.call_args_list)
     assert shared == "SharedExpertLinear (linear_fc1) is not one of Megatron's own linears, so it is not fused."
     assert engine.endswith("--transformer-impl local.")
+
+
+@pytest.mark.megatron
+@on_ranks(2)
+def test_expert_parallelism_alone_is_not_told_to_add_tensor_parallelism():
+    models.start(tp=1, ep=2)
+    mc2.enable(chunks=2)
+    said = messages_of_a_step(models.build("moe"))
+    assert ("the tensor-parallel size is 1" in said) == (torch.distributed.get_rank() == 0)
+    assert "--tensor-model-parallel-size" not in said
+
+
+@pytest.mark.megatron
+@on_ranks(4)
+def test_every_pipeline_stage_logs_its_own_lines():
+    models.start(tp=2, pp=2)
+    mc2.enable()
+    with mock.patch.object(logger, "handle") as handle:
+        models.Trainer(models.build()).step(0)
+    said, rank = "".join(call.args[0].getMessage() for call in handle.call_args_list), torch.distributed.get_rank()
+    assert [word for word in (f"on rank {rank},", "word_embeddings", "output_layer") if word in said] == {
+        0: ["on rank 0,", "word_embeddings"],
+        2: ["on rank 2,", "output_layer"],
+    }.get(rank, [])
+
+
+@on_ranks(2, cpu_only=True)
+def test_the_sum_of_a_replicated_gradient_is_counted_as_exposed():
+    sum_gradient(torch.ones(5, requires_grad=True), torch.distributed.group.WORLD).sum().backward()
+    assert [(entry.operation, entry.bytes, entry.overlapped) for entry in mc2.report()] == [("all_reduce", 40, False)]
+
+
+@pytest.mark.megatron
+@on_ranks(2, cpu_only=True)
+def test_an_adapters_transfer_before_a_fused_operator_is_counted_as_exposed():
+    case = within_limits("column", trains="", group=models.start())
+    layer = mc2.lora.inject(layer_of(case), rank=4, targets="*")
+    mc2.enable()
+    with npu_double.installed():
+        layer(case.x)
+    assert [(e.operation, e.k, e.overlapped) for e in mc2.report()] == [
+        ("all_gather_matmul", 256, True),
+        ("all_gather", 4, False),
+    ]

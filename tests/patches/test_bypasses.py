@@ -21,7 +21,7 @@ def warnings_of(step, model):
         step()
         torch.optim.SGD(model.parameters()).step()
     assert patch_state.reached is None and not torch.nn.modules.module._global_forward_pre_hooks
-    return [text for call in handle.call_args_list if "bypassed" in (text := call.args[0].getMessage())]
+    return [text for call in handle.call_args_list if "are not fused" in (text := call.args[0].getMessage())]
 
 
 def multiply_by_the_weights(mlp):
@@ -85,3 +85,19 @@ def test_a_job_with_no_optimizer_is_not_watched_for_ever():
             assert patch_state.reached is not None
             layer(0)
     assert patch_state.reached is None and not torch.nn.modules.module._global_forward_pre_hooks
+
+
+@pytest.mark.megatron
+@on_ranks(2, cpu_only=True)
+def test_the_summary_opens_with_the_bypassed_linears_before_and_after_the_first_step():
+    models.start()
+    mc2.enable(chunks=2)
+    model = models.build()
+    for layer in model.decoder.layers:
+        multiply_by_the_weights(layer.mlp)
+    models.gradients(model, models.tokens())
+    for later in (lambda: None, torch.optim.SGD(model.parameters()).step, mc2.disable):
+        later()
+        assert mc2.report().summary.startswith("4 of the linears bypassed mc2")
+    mc2.report(reset=True)
+    assert mc2.report().summary == "No call has reached mc2."
