@@ -56,7 +56,7 @@ def initialize_cfg_from_args(args: argparse.Namespace) -> None:
     mindspeed.refuse_alias(args)
     in_fp8 = settings_from(args).get("precision") == "fp8"
     if not getattr(args, "use_mc2", False):
-        job.take_settings(settings_from(args), use_mc2=patch_state.undo is not None)
+        job.take_settings(settings_from(args), use_mc2=False)
         job.apply_if_asked()
         return
     mindspeed.refuse_options(args)

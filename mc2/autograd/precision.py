@@ -4,13 +4,12 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from mc2.backends import scaled
 from mc2.core import fp8
 from mc2.core.call import GATHER, ParallelContext
 from mc2.core.eight_bit import Operand
-from mc2.ops.operations import all_reduce_plainly
+from mc2.ops.operations import move
 
 
 class Precision(Protocol):
@@ -30,9 +29,8 @@ class Fp8:
     def rows(self, x: Tensor, op: str | None, parallel: ParallelContext | None, backward: bool) -> Operand:
         scaled.require_fp8(x.device)
         largest = fp8.largest_of(x)
-        if op == GATHER and parallel is not None:
-            reason = "the ranks must agree on an FP8 scale before they gather"
-            all_reduce_plainly(largest.view(1), ReduceOp.MAX, parallel, reason, backward)
+        if op == GATHER and parallel is not None:  # the gathered rows share one scale
+            largest = move(GATHER, largest.view(1, 1), parallel._replace(sizes=None), backward=backward).amax()
         return fp8.cast(x, fp8.GRADIENTS if backward else fp8.VALUES, largest)
 
     def weight(self, weight: Tensor, dtype: torch.dtype, op: str | None, backward: bool) -> Operand:

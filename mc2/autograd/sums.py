@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.autograd.first_order import Gradients, first_order_only
+from mc2.core.call import ALL_REDUCE
 from mc2.ops.operands import parallel_context
-from mc2.ops.operations import all_reduce_plainly
-
-_REASON = "the gradient of a replicated parameter is summed with a plain all-reduce"
+from mc2.ops.operations import move
 
 
 def sum_gradient(x: Tensor, group: ProcessGroup) -> Tensor:
@@ -28,9 +27,7 @@ class _SumGradient(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        total = grad.clone(memory_format=torch.contiguous_format)
         if torch.compiler.is_compiling():  # a graph cannot write to the report
-            dist.all_reduce(total, group=ctx.group)
-        else:
-            all_reduce_plainly(total, dist.ReduceOp.SUM, parallel_context(ctx.group), _REASON, backward=True)
-        return total, None
+            dist.all_reduce(total := grad.clone(memory_format=torch.contiguous_format), group=ctx.group)
+            return total, None
+        return move(ALL_REDUCE, grad.reshape(-1, 1), parallel_context(ctx.group), backward=True).view_as(grad), None

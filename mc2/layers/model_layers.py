@@ -88,9 +88,10 @@ def usable_linears(model: Model, caller: str, output_layer_will_do: bool = True)
             "is not a Megatron model. Load a Hugging Face model with mc2.hf.load."
         )
     unknown = {
-        name: type(module).__name__
+        name: kind
         for name, module, _ in modules
-        if _IN_A_LAYER.search(name) and not any(map(host_of, module.modules())) and [*module.parameters()]
+        if _IN_A_LAYER.search(name) and (kind := type(module).__name__) != "IdentityOp"
+        if not any(map(host_of, module.modules()))
     }
     names = [] if any(output_layer_will_do or x.name != "output_layer" for x in linears) else list(unknown)
     if names and sys.modules.keys() & {"mindspeed", "megatron_adaptor"}:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from mc2.backends.matmul import Product, multiply
@@ -15,7 +14,6 @@ from mc2.core.call import (
     ALL_REDUCE,
     GATHER,
     NO_STEP,
-    REFERENCE,
     SCATTER,
     BackendPlan,
     OverlappedWork,
@@ -121,14 +119,6 @@ def step_call(
     (shards, length), width = shards_of(op, shape, parallel), shape[-1]
     facts = {"k": width, "n": width, "dtype": like.dtype, "device": like.device, **facts}
     return SharedCall(op=op, step=step, shards=shards, group=parallel.group, **facts), length
-
-
-def all_reduce_plainly(x: Tensor, op: Any, parallel: ParallelContext, reason: str, backward: bool) -> None:
-    """In place, for a few values that nothing overlaps. It is reported and agreed on as any transfer is."""
-    call, _ = step_call(ALL_REDUCE, NO_STEP, torch.Size((1, x.numel())), x, parallel, is_backward=backward)
-    checking.agree_if_due(call, parallel.settings)
-    reporting.record(call, REFERENCE, reason, reason, parallel.layer)
-    dist.all_reduce(x, op, parallel.group)
 
 
 def record_unfused(

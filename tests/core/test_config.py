@@ -96,7 +96,7 @@ def test_a_read_only_place_is_refused_only_where_it_must_be_written(tmp_path, mo
 @pytest.mark.parametrize(
     ("flags", "job", "enabled", "warning"),
     [
-        ([], {}, False, None),
+        ([], {}, False, "Add --use-mc2"),
         (["--use-mc2"], {"tensor_model_parallel_size": 2, "sequence_parallel": True}, True, None),
         (["--use-mc2"], {"tensor_model_parallel_size": 1, "sequence_parallel": False}, True, "--tensor-model-parallel"),
         (["--use-mc2"], {"tensor_model_parallel_size": 2, "sequence_parallel": False}, True, "--sequence-parallel"),

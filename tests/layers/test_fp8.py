@@ -181,7 +181,7 @@ def test_a_model_keeps_its_output_layer_and_state_in_full_precision_and_recomput
     for tp in (2, 1):
         models.start(tp=tp)
         full, narrow = train("full"), train("fp8")
-        forward = [entry for entry in mc2.report() if entry.direction == "forward" and entry.operation != "all_reduce"]
+        forward = [entry for entry in mc2.report() if entry.direction == "forward" and entry.operation != "all_gather"]
         wide = {entry.n for entry in forward if entry.dtype == "float32"}
         assert wide == {models.VOCABULARY // tp}
         assert 1e-5 < models.relative_error(narrow["step 1: loss 0"], full["step 1: loss 0"]) < 1e-2
@@ -309,6 +309,6 @@ def test_the_agreement_on_a_scale_is_in_the_report():
     Fp8Case("column").results()
     Fp8Case("row").results()
     assert [(e.direction, e.operation, e.calls) for e in mc2.report() if not e.overlapped] == [
-        ("forward", "all_reduce", 1),
-        ("backward", "all_reduce", 1),
+        ("forward", "all_gather", 1),
+        ("backward", "all_gather", 1),
     ]
