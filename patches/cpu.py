@@ -33,6 +33,8 @@ def apply() -> None:
     _patch_tensors()
     dist.init_process_group = _on_gloo(dist.init_process_group)
     dist.all_to_all_single = _with_listed_splits(dist.all_to_all_single)
+    if torch.__version__ < "2.8":  # its gloo cannot scatter a list, as Megatron's MoE asks it to
+        dist.reduce_scatter = _reduce_scatter  # type: ignore[assignment]
     # The CPU's generator stands in for the GPU's, so every draw would set off this warning.
     logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
         lambda record: not record.getMessage().startswith("CPU RNG state changed")
@@ -168,6 +170,20 @@ def _with_listed_splits(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
         return all_to_all(*args, **kwargs)
 
     return call
+
+
+def _reduce_scatter(
+    output: torch.Tensor,
+    input_list: list[torch.Tensor],
+    op: Any = dist.ReduceOp.SUM,
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    total = torch.cat([part.flatten() for part in input_list])
+    work = dist.all_reduce(total, op, group, async_op=True)
+    work.wait()
+    output.copy_(total.split([part.numel() for part in input_list])[dist.get_rank(group)].view_as(output))
+    return work if async_op else None
 
 
 def _patch_rope(module: ModuleType) -> None:
