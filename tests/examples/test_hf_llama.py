@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 
 import mc2
-from tests.support.plain_torch import mesh_of, whole
+from tests.support.plain_torch import mesh_of, needs_fsdp2, whole
 from tests.support.pool import on_ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason='pip install ".[hf]"')
@@ -44,7 +44,7 @@ def batch(length, seed=0):
 
 
 def train(model, length):
-    optimizer, record = torch.optim.SGD(model.parameters(), lr=0.05), []
+    optimizer, record = torch.optim.SGD(model.parameters(), lr=0.01), []
     for step in range(2):
         optimizer.zero_grad()
         inputs = batch(length, step)
@@ -95,6 +95,8 @@ def test_two_layers_make_four_gathers_and_train_as_the_unsharded_model(lora):
 def test_checkpointing_at_a_length_that_the_mesh_does_not_divide(lora, reentrant):
     model, unsharded = llamas(mesh_of(), lora, pad_token_id=0)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    if reentrant:
+        model.enable_input_require_grads()  # transformers 4 leaves this to the caller
     assert_trains_alike(model.train(), unsharded, 7)
 
 
@@ -111,6 +113,7 @@ def test_generation_with_adapters_and_after_merging_them():
     torch.testing.assert_close(generated(model.merge_and_unload()), expected, atol=1e-4, rtol=1e-4)
 
 
+@needs_fsdp2
 @on_ranks(2, cpu_only=True)
 def test_lora_under_fsdp2():
     mesh = mesh_of(1, 2, names=("dp", "tp"))

@@ -25,7 +25,7 @@ ROPE = {"rope_theta": 500.0, "rope_type": "default"}
         ("llama", {"rope_parameters": ROPE | {"rope_type": "proportional"}}, "rope_type = 'proportional'"),
         ("llama", {"rope_parameters": ROPE | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ("llama", {"rope_parameters": ..., "partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
-        ("llama", {"hidden_size": "wide"}, "transformers refuses.*hidden_size"),
+        ("llama", {"hidden_size": "wide"}, "(transformers refuses.*hidden_size|calls for .*'wide')"),  # in 5, and in 4
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "layer_types = 'chunked_attention'"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise = 0.1"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok = 1"),

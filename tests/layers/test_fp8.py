@@ -128,6 +128,7 @@ def test_zeros_and_empty_shards_are_finite_and_a_nan_or_an_infinity_reaches_ever
             assert not case.results()[result].isfinite().any()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch has no scaled matmul on CPU")
 @on_ranks(2, cpu_only=True)
 def test_torchs_scaled_matmul_gives_the_same():
     """Its CPU kernel stands in for a GPU's, whose rules on sizes and strides are asserted here."""

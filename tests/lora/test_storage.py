@@ -75,7 +75,7 @@ def test_a_wrong_base_or_a_bad_file_changes_nothing_on_any_rank(tmp_path):
     own.mkdir()
     (own / "cut.safetensors").write_bytes(good.read_bytes()[: -10 if dist.get_rank() else None])
     safetensors.torch.save_file({"x": torch.ones(1)}, own / "foreign.safetensors")
-    safetensors.torch.save_file({}, own / "newer.safetensors", {"mc2.lora": '{"version": 3}'})
+    safetensors.torch.save_file({"x": torch.ones(1)}, own / "newer.safetensors", {"mc2.lora": '{"version": 3}'})
     (own / "zeroed.safetensors").write_bytes(good.read_bytes()[:-500] + bytes(500))
     (own / "alpha.safetensors").write_bytes(good.read_bytes().replace(rb"alpha\": 6", rb"alpha\": 7"))
     tensors = safetensors.torch.load_file(good)

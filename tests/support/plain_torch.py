@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard, debug
+from torch.distributed.tensor import DTensor, Shard, _redistribute, debug
 from torch.distributed.tensor import parallel as theirs
 
 from tests.support.pool import device
@@ -17,6 +17,7 @@ def mesh_of(*shape, names=("tp",)):
     # The cache would hand out an equal mesh of an earlier test, whose groups are destroyed. Newer torch has two.
     in_python = DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache
     getattr(debug, "_clear_sharding_prop_cache", in_python.cache_clear)()
+    _redistribute._gen_transform_infos.cache_clear()  # on torch 2.6, it would keep an earlier embedding's mask
     return init_device_mesh(device().type, shape or (dist.get_world_size(),), mesh_dim_names=names)
 
 

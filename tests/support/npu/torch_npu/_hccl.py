@@ -63,4 +63,11 @@ def install(soc):
     for name, method in checked_methods(soc, is_hccl).items():
         setattr(dist.ProcessGroup, name, method)
     c10d._get_object_coll_device = lambda group=None: "npu" if is_hccl(group) else "cpu"
+    if torch.__version__ < "2.7":  # its barrier makes a tensor on that device, in C++
+
+        def barrier(group, opts, _real=dist.ProcessGroup.barrier):
+            opts.device = torch.device("cpu")
+            return _real(group, opts=opts)
+
+        dist.ProcessGroup.barrier = barrier
     dist.is_hccl_available = lambda: True
