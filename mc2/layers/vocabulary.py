@@ -72,7 +72,7 @@ class PadTokenMask:
     def __call__(self, layer: Any, args: Any, kwargs: Any, rows: Tensor) -> Tensor:
         if not (rows.requires_grad and layer.weight.requires_grad):
             return rows
-        (ids,) = *args, *kwargs.values()
+        ids = args[0] if args else kwargs["input_"]
         if layer.reduce_scatter_embeddings:
             rank = layer.vocab_start_index // layer.num_embeddings_per_partition
             ids = ids.t().narrow(0, rank * len(rows), len(rows))
