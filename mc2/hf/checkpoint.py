@@ -71,17 +71,17 @@ class Repository:
         if self._on_hub and (missing := [name for name in patterns if not (self.folder / name).exists()]):
             from huggingface_hub import constants, snapshot_download
 
-            # Offline, asking for each by itself costs nothing, and tells which one the cache lacks.
-            for asked in [[name] for name in missing] if constants.HF_HUB_OFFLINE else [missing]:
-                try:
-                    snapshot_download(self.name, revision=self.folder.name, allow_patterns=asked)
-                except Exception as error:
-                    raise ValueError(
-                        f"HF_HUB_OFFLINE is set, and {asked[0]} of {self.name} is not in the cache. Unset it for one "
-                        f"run, or name the folder {self.folder} to use only what is there."
-                        if constants.HF_HUB_OFFLINE
-                        else f"the download failed: {_one_line(error)} Run it again to go on."
-                    ) from error
+            try:
+                snapshot_download(self.name, revision=self.folder.name, allow_patterns=missing)
+            except Exception as error:
+                if not constants.HF_HUB_OFFLINE:
+                    raise ValueError(f"the download failed: {_one_line(error)} Run it again to go on.") from error
+                for name in missing[:-1]:  # the error does not say which one is lacking
+                    self.fetch(name)
+                raise ValueError(
+                    f"HF_HUB_OFFLINE is set, and {missing[-1]} of {self.name} is not in the cache. Unset it for one "
+                    f"run, or name the folder {self.folder} to use only what is there."
+                ) from error
         return self.folder
 
 
