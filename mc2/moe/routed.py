@@ -1,5 +1,6 @@
 """Dispatch, experts and combine, stage by stage. Every rank runs every stage, even one in which it has no rows."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -152,7 +153,9 @@ def _obstacle(experts: Experts, groups: ExpertGroups, facts: set[_Facts]) -> str
     if groups.tensor:
         return "the MoE operators take no expert tensor parallelism"
     if not experts.is_grouped:
-        return "the MoE operators take only MindSpeed's grouped experts: install it, then add --moe-grouped-gemm"
+        # Without MindSpeed, that flag would ask for a CUDA package.
+        advice = "add --moe-grouped-gemm" if "mindspeed" in sys.modules else "run with MindSpeed, which supplies them"
+        return f"the MoE operators take only grouped experts: {advice}"
     if any(fact.has_parts for fact in facts):
         return "the MoE operators take no adapters, and no eight bits"
     return "the ranks differ in which gradients they need" if len(facts) > 1 else None

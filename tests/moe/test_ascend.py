@@ -13,6 +13,7 @@ from mc2.backends import ascend_experts, grouped
 from mc2.backends.ascend_experts import Form
 from mc2.core.call import DISPATCH, SharedCall
 from mc2.layers.grouped import groups_of
+from mc2.moe import routed
 from mc2.ops import checking
 from tests.support import models, moe, npu_double, strict_transport
 from tests.support.models import assert_agree
@@ -228,11 +229,12 @@ def test_a_table_is_admitted_just_when_every_ranks_four_calls_are():
 
 
 @on_ranks(8, cpu_only=True)
-def test_the_advice_for_sequential_experts_names_what_the_flag_needs():
+def test_the_advice_for_sequential_experts_names_the_flag_only_where_it_would_help():
     layer, x = layer_within_the_limits("sequential")
     mc2.enable(backend="ascend")
-    for soc, advice in ((A3, "MindSpeed's grouped experts: install it, then add"), (A2, "only for Atlas A3")):
-        with npu_double.installed(soc), torch.no_grad():
+    for soc, has_mindspeed, advice in ((A3, False, "with MindSpeed"), (A3, True, "add --moe"), (A2, True, "Atlas A3")):
+        with npu_double.installed(soc), mock.patch.object(routed, "sys") as system, torch.no_grad():
+            system.modules = ["mindspeed"] * has_mindspeed
             layer(x[:1])
         (reason,) = of_the_rows("reason")
-        assert advice in reason
+        assert advice in reason and ("--moe-grouped-gemm" in reason) == (soc == A3 and has_mindspeed)
