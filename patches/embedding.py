@@ -12,11 +12,13 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from mc2.autograd.embedding import embedding
 from mc2.core import patch_state
-from mc2.core.call import ParallelContext
+from mc2.core.call import ALL_REDUCE, GATHER, SCATTER, ParallelContext
 from mc2.core.config import current_settings
 from mc2.core.modules import call_as, copy_with, home_of, is_watched
 from mc2.layers import megatron, megatron_rules
+from mc2.ops.unfused import Unfused
 
+_NAME = "word_embeddings"  # in the report
 _HOLDER = "megatron.core.models.common.embeddings.language_model_embedding"
 # The forwards that compute what mc2's does. MindSpeed's differs from Megatron's only in how it masks.
 # MindSpeed-LLM's may also normalise and scale the result, and then keeps the call.
@@ -27,23 +29,30 @@ _KNOWN_HOMES = (megatron_rules.LAYERS, "mindspeed.core.tensor_parallel.vocab_par
 def apply(stack: ExitStack, layers: ModuleType) -> None:
     stock = layers.VocabParallelEmbedding.forward
     home = getattr(megatron_rules.beneath_ours(stock), "__globals__", {})
-    if home.get("__name__") not in _KNOWN_HOMES:
-        return
 
-    def takes(layer: Any, ids: Tensor) -> bool:
-        if patch_state.undo is None or torch.compiler.is_compiling():
-            return False
+    def refusal(layer: Any, ids: Tensor) -> str | None:
+        if home.get("__name__") not in _KNOWN_HOMES:
+            return megatron_rules.REPLACED
         if home["__name__"] == _LLM and (
             hasattr(layer, "norm") or home["get_args"]().embedding_multiplier_scale not in (None, 1)
         ):
-            return False
-        return _is_plain(layers, layer, ids)
+            return "MindSpeed-LLM normalises or scales the embedding"
+        return _refusal(layers, layer, ids)
+
+    def takes(layer: Any, ids: Tensor) -> bool:
+        return _has_a_transfer_to_hide(layer) and refusal(layer, ids) is None
 
     @functools.wraps(stock)
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if layer.reduce_scatter_embeddings and len(args) == 1 and not kwargs and takes(layer, *args):
-            return _fused(layer, *args)
-        return stock(layer, *args, **kwargs)
+        if not _has_a_transfer_to_hide(layer):
+            return stock(layer, *args, **kwargs)
+        (ids, *others), scatters = (*args, *kwargs.values()), layer.reduce_scatter_embeddings
+        reason = "the embedding is called with further arguments" if others else refusal(layer, ids)
+        if scatters and reason is None:
+            return _fused(layer, ids)
+        exposed, width = ([SCATTER], [GATHER]) if scatters else ([ALL_REDUCE], []), layer.weight.shape[1]
+        unfused = Unfused(_NAME, _group(layer), ids.numel(), width, width, layer.weight, *exposed)
+        return unfused.run(lambda: stock(layer, *args, **kwargs), reason or "every rank needs every token's row")
 
     holder = importlib.import_module(_HOLDER).LanguageModelEmbedding
     holders_stock = holder.forward
@@ -82,24 +91,31 @@ def _adds_positions_to_a_shard(module: Any) -> bool:
     return all(table.dtype == words.weight.dtype for table in module.position_embeddings.parameters())
 
 
-def _is_plain(layers: ModuleType, layer: Any, ids: Tensor) -> bool:
-    own, group = vars(layer), _group(layer)
-    return not (
-        group.size() == 1
-        or ids.dim() != 2
-        or layer.deterministic_mode
-        or own.get("gtp_remat_size", 1) != 1
-        or own.get("use_inference_optimized_reduce_scatter")
-        or ("use_ordered_tp_reduce" in vars(layers) and layers.use_ordered_tp_reduce(group, layer.weight.dtype))
-        or megatron_rules.operand_refusal(layer.weight, None)
-    )
+def _has_a_transfer_to_hide(layer: Any) -> bool:
+    return patch_state.undo is not None and not torch.compiler.is_compiling() and _group(layer).size() > 1
+
+
+def _refusal(layers: ModuleType, layer: Any, ids: Tensor) -> str | None:
+    own = vars(layer)
+    options = {
+        "deterministic_mode": layer.deterministic_mode,
+        "gtp_remat_size": own.get("gtp_remat_size", 1) != 1,
+        "use_inference_optimized_reduce_scatter": own.get("use_inference_optimized_reduce_scatter"),
+        "Megatron's ordered reduction": "use_ordered_tp_reduce" in vars(layers)
+        and layers.use_ordered_tp_reduce(_group(layer), layer.weight.dtype),
+    }
+    if option := next((name for name, is_on in options.items() if is_on), None):
+        return f"{option} is in use, which mc2 leaves to Megatron"
+    if ids.dim() != 2:
+        return "the token ids are not [batch, sequence]"
+    return megatron_rules.operand_refusal(layer.weight, None)
 
 
 def _fused(layer: Any, ids: Tensor, added: Tensor | None = None) -> Tensor:
     config = vars(layer).get("config") or vars(layer).get("mc2_config")
     # A hook on the weight, such as one that trains only new tokens, must see its gradient.
     fusion = getattr(config, "gradient_accumulation_fusion", False) and not layer.weight._backward_hooks
-    parallel = ParallelContext(_group(layer), current_settings(), layer="word_embeddings")
+    parallel = ParallelContext(_group(layer), current_settings(), layer=_NAME)
     return embedding(ids.t(), layer.weight, layer.vocab_start_index, parallel, fusion, added)
 
 

@@ -23,8 +23,8 @@ from mc2.layers import megatron_rules as rules
 from mc2.layers.hosts import describe
 from mc2.layers.run import NO_PARTS, parts_of
 from mc2.layers.vocabulary import PaddingMask, words_of
-from mc2.ops.operations import record_unfused
 from mc2.ops.reporting import STOCK
+from mc2.ops.unfused import Unfused
 
 _GPT = "megatron.core.models.gpt.gpt_model"
 _LANGUAGE = "megatron.core.models.common.language_module.language_module"
@@ -119,9 +119,8 @@ def _taking_operands(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _record(model: Any, rows: Tensor, reason: str) -> None:
     """A row of its own in the report. The output layer has another, for the path that it then takes."""
     group = sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group()
-    shape = getattr(model, "vocab_size", 0) // group.size(), model.config.hidden_size
-    parallel = ParallelContext(group, current_settings(), layer=_NAME)
-    record_unfused(None, rows, torch.empty(shape, device="meta"), parallel, f"no fused loss: {reason}", STOCK)
+    k, n = model.config.hidden_size, getattr(model, "vocab_size", 0) // group.size()
+    Unfused(_NAME, group, rows.shape[:-1].numel(), k, n, rows).record(STOCK, f"no fused loss: {reason}")
 
 
 @torch.compiler.disable

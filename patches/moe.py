@@ -4,6 +4,7 @@ The layer's own ``forward`` still runs, with its router, losses and recomputatio
 are stood in for: the first passes everything through, and the second does the work of both.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,15 +15,14 @@ import torch
 from torch import Tensor
 
 from mc2.core import patch_state
-from mc2.core.call import DISPATCH, ParallelContext
+from mc2.core.call import COMBINE, DISPATCH
 from mc2.core.config import current_settings
 from mc2.core.log import warn_once
 from mc2.core.modules import copy_with, with_forward
 from mc2.layers import expert_linears, fp8_rules, grouped
 from mc2.moe import routed, rules
 from mc2.moe.experts import Experts
-from mc2.ops.operations import record_unfused
-from mc2.ops.reporting import STOCK
+from mc2.ops.unfused import Unfused
 
 
 def apply(stack: ExitStack) -> None:
@@ -43,11 +43,13 @@ def _enter(stack: ExitStack, module: ModuleType) -> None:
 
 def _call(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     settings = current_settings()
+    if settings.precision == "fp8" and not fp8_rules.casts(layer):
+        settings = dataclasses.replace(settings, precision="full")
     if refusal := rules.refusal(layer, settings):
-        _record(layer, args[0] if args else kwargs["hidden_states"], refusal)
-        if fp8_rules.is_on():
+        if settings.precision == "fp8":
             _enter_experts(layer.experts)
-        return stock(*args, **kwargs)
+        unfused = _unfused(layer, args[0] if args else kwargs["hidden_states"])
+        return unfused.run(lambda: stock(*args, **kwargs), refusal, rules.all_ranks_of(layer))
     # With a latent projection, the shared expert reads another input than the routed ones.
     shares = layer.use_shared_expert and not getattr(layer.config, "moe_latent_size", None)
     stood_in = copy_with(
@@ -65,7 +67,7 @@ def _enter_experts(experts: Any) -> None:
     if grouped.is_grouped(experts):
         expert_linears.enter(experts)
     elif not hasattr(experts, "local_experts"):
-        warn_once(f"the experts are not cast to FP8: mc2 cannot run {type(experts).__name__} with its options.")
+        warn_once(f"the experts are not cast to FP8: {grouped.refusal(experts)}.", each_stage=True)
 
 
 def _routed(
@@ -92,11 +94,10 @@ def _shared_expert(layer: Any, x: Tensor) -> Tensor:
     return expert.get_output()
 
 
-def _record(layer: Any, x: Tensor, reason: str) -> None:
-    group = getattr(layer.token_dispatcher, "ep_group", None)
-    parallel = ParallelContext(group, current_settings(), layer=rules.NAME)  # type: ignore[arg-type]
-    routes = torch.empty(x.shape[:-1].numel() * layer.config.moe_router_topk, x.shape[-1], dtype=x.dtype, device="meta")
-    record_unfused(DISPATCH, routes, routes.new_empty(x.shape[-1], x.shape[-1]), parallel, reason, STOCK)
+def _unfused(layer: Any, x: Tensor) -> Unfused:
+    group, both = getattr(layer.token_dispatcher, "ep_group", None), (DISPATCH, COMBINE)
+    rows = x.shape[:-1].numel() * layer.config.moe_router_topk * (group.size() if group else 1)
+    return Unfused(rules.NAME, group, rows, x.shape[-1], x.shape[-1], x, both, both)
 
 
 class _AsModule(torch.nn.Module):

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from mc2.autograd.first_order import first_order_only
 from mc2.backends.pieces import Piece
 from mc2.core.call import GATHER, SCATTER, ParallelContext
 from mc2.ops import dispatch
@@ -52,7 +52,7 @@ class _Embedding(torch.autograd.Function):
         return out if added is None else out.add_(added.narrow(0, parallel.group.rank() * length, length))
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows, blank), main_grad = ctx.saved_tensors, getattr(ctx.fused_into, "main_grad", None)
         trains, keeps, *_ = ctx.needs_input_grad

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from mc2.autograd.linear import Gradients
+from mc2.autograd.first_order import Gradients, first_order_only
 from mc2.autograd.precision import Precision
 from mc2.autograd.weight_grad import added_to_main_grad
 from mc2.backends import grouped
@@ -60,7 +59,7 @@ class _GroupedLinear(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (x, *matrices), grad_input, needs_input = ctx.saved_tensors, None, ctx.needs_input_grad[0]
         matrices = [quantized or matrix for quantized, matrix in zip(ctx.quantized, matrices, strict=True)]
@@ -101,7 +100,7 @@ class _Unbind(torch.autograd.Function):
         return weight.detach().view(shape).unbind()
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
         fused_into = ctx.fused_into
         return torch.stack(grads).view(ctx.shape) if fused_into is None else added_to_main_grad(fused_into), None, None

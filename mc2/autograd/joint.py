@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mc2.autograd import passes
-from mc2.autograd.linear import Gradients
+from mc2.autograd.first_order import Gradients, first_order_only
 from mc2.autograd.passes import COLUMN, LinearOptions
 from mc2.core.call import ParallelContext
 from mc2.ops.operands import checked_operands
@@ -48,7 +47,7 @@ class _JointLinear(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
         x, *weights = ctx.saved_tensors
         needs_input, _, _, *trains = ctx.needs_input_grad

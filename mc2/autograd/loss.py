@@ -23,7 +23,8 @@ from mc2.backends.pieces import Piece, piece_of
 from mc2.core.call import GATHER, REFERENCE, ParallelContext
 from mc2.ops import dispatch
 from mc2.ops.operands import Group, checked_operands, parallel_context
-from mc2.ops.operations import as_matrix, move, moving, record_unfused, step_call
+from mc2.ops.operations import as_matrix, move, moving, step_call
+from mc2.ops.unfused import Unfused
 
 # The most logits in a block.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**23, 2**27
@@ -83,7 +84,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             call, _ = step_call(GATHER, "cross_entropy", x.shape, x, parallel, n=w.shape[1], keep_gathered=trains)
             whole = dispatch.gather(call, parallel, as_matrix(x), step.consume)
         else:
-            record_unfused(None, x, weight, parallel, "the fused loss has no input to gather", REFERENCE)
+            unfused = Unfused(parallel.layer, parallel.group, len(label), len(w), len(weight), x)
+            unfused.record(REFERENCE, "the fused loss has no input to gather")
             step.consume(piece_of((0, len(label))), whole := as_matrix(x), ())
         loss, softmax = _combine(step.statistics, label, parallel)
         ctx.options, ctx.shape, ctx.dtype, ctx.words = options, (*labels.shape, x.shape[-1]), x.dtype, words

@@ -1,16 +1,18 @@
 """The parts of attention that Megatron's config cannot express on every release and in every implementation."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from mc2.hf.architecture import Architecture
 
 _LOCAL = "megatron.core.transformer.dot_product_attention"
 
 
-def adapt(gpt: Any, architecture: Architecture) -> None:
+def adapt(gpt: Any, architecture: Architecture) -> Iterator[RemovableHandle]:
     rope, rotary = architecture.rope, gpt.rotary_pos_emb
     rotary.inv_freq = rope.frequencies.to(rotary.inv_freq.device)
     rotary.seq_len_interpolation_factor = None
@@ -19,7 +21,7 @@ def adapt(gpt: Any, architecture: Architecture) -> None:
     for layer in gpt.decoder.layers:
         if (window := architecture.windows[layer.layer_number - 1]) or rope.longest or rope.attention_factor != 1:
             hook = _BeforeAttention(window, rope.attention_factor**2, rope.kind, rope.longest)
-            layer.self_attention.core_attention.register_forward_pre_hook(hook, with_kwargs=True)
+            yield layer.self_attention.core_attention.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from mc2.hf import attention
 from mc2.hf.architecture import NEUTRAL, Architecture
@@ -43,19 +44,33 @@ def fill(model: Model, checkpoint: Checkpoint, *, weights: bool = True) -> None:
             elif reader:
                 _read_into(shard, fusion, reader)
             _tag_as_split(shard, fusion)
-        if not hasattr(gpt, "mc2_checkpoint"):
-            attention.adapt(gpt, checkpoint.architecture)
-            _mask_vocabulary(gpt, checkpoint.architecture)
+        for hook in vars(gpt).get("mc2_hooks", ()):  # from before a subclass rebuilt some of the layers
+            hook.remove()
+        gpt.mc2_hooks = [*attention.adapt(gpt, checkpoint.architecture), *_watch_tokens(gpt, checkpoint.architecture)]
         gpt.mc2_checkpoint = checkpoint
 
 
-def _mask_vocabulary(gpt: Any, architecture: Architecture) -> None:
-    if gpt.pre_process and architecture.pad_token is not None:
-        gpt.embedding.word_embeddings.register_forward_hook(PadTokenMask(architecture.pad_token), with_kwargs=True)
+def _watch_tokens(gpt: Any, architecture: Architecture) -> Iterator[RemovableHandle]:
+    if gpt.pre_process:
+        yield gpt.embedding.register_forward_pre_hook(_check_batch, with_kwargs=True)
+    if gpt.pre_process and (token := architecture.pad_token) is not None:
+        yield gpt.embedding.word_embeddings.register_forward_hook(PadTokenMask(token), with_kwargs=True)
     if gpt.vocab_size > (words := architecture.gpt["vocab_size"]):
         smooth_over_words_only()
         if gpt.post_process:
-            gpt.output_layer.register_forward_hook(PaddingMask(words))
+            yield gpt.output_layer.register_forward_hook(PaddingMask(words))
+
+
+def _check_batch(embedding: Any, args: Any, kwargs: Any) -> None:
+    """Megatron would fail on these in a reshape or an assertion."""
+    shape, config = (args[0] if args else kwargs["input_ids"]).shape, embedding.config
+    if 0 in shape:
+        raise ValueError(f"mc2: the batch of shape {tuple(shape)} has no tokens. Skip it, on every rank.")
+    if config.sequence_parallel and shape[-1] % (size := config.tensor_model_parallel_size):
+        raise ValueError(
+            f"mc2: the sequence length {shape[-1]} is not divisible by the group size {size}. "
+            f"Pad the sequence to a multiple of {size}, or load the model with sequence_parallel=False."
+        )
 
 
 def check_config(config: Any, checkpoint: Checkpoint) -> None:

@@ -40,12 +40,12 @@ def prepare(model: Any) -> None:
     model.mc2_fp8_prepared = True
 
 
-def is_exempt(module: Any) -> bool:
-    return "mc2_exempt" in vars(module) or vars(module).get("mc2_name") in _EXEMPT
+def casts(module: Any) -> bool:
+    return is_on() and "mc2_exempt" not in vars(module) and vars(module).get("mc2_name") not in _EXEMPT
 
 
 def covers(layer: Any) -> bool:
-    if layer is None or not is_on() or layer.weight is None or is_exempt(layer):
+    if layer is None or not casts(layer) or layer.weight is None:
         return False
     refuse_megatrons_fp8(layer.config)
     return True

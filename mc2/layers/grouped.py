@@ -74,7 +74,7 @@ def refusal(module: Any) -> str | None:
 
 def needs_mc2(module: Any) -> bool:
     """Whether the package's own code would compute something else."""
-    return "local_experts" in module._modules or fp8_rules.is_on()
+    return "local_experts" in module._modules or fp8_rules.casts(module)
 
 
 class _Counts(Sequence[int]):
@@ -165,7 +165,7 @@ class GroupedExperts:
         if before:
             before(x)
         matrices, main_grad, update = self._operands(index, x.dtype)
-        precision = FP8 if fp8_rules.is_on() and all(isinstance(matrix, Tensor) for matrix in matrices) else None
+        precision = FP8 if fp8_rules.casts(self._module) and all(map(torch.is_tensor, matrices)) else None
         main_grad = None if main_grad is None else main_grad[chosen]
         out = grouped_linear(x, matrices[chosen], groups, main_grad, fused, precision)
         return out if update is None else out + update(x, chosen, groups), None

@@ -12,12 +12,11 @@ from torch.distributed import ProcessGroup
 from mc2.autograd.linear import Recipe, carry, linear
 from mc2.autograd.passes import LOCAL, Layout, LinearOptions
 from mc2.autograd.precision import FP8, Precision
-from mc2.core import patch_state
-from mc2.core.call import ALL_REDUCE, GATHER, REFERENCE, SCATTER, ParallelContext
+from mc2.core import fp8, patch_state
+from mc2.core.call import GATHER, REFERENCE, SCATTER, ParallelContext
 from mc2.core.config import current_settings
 from mc2.layers import fp8_rules
-from mc2.ops.operations import record_unfused, record_unfused_backward
-from mc2.ops.reporting import STOCK
+from mc2.ops.unfused import Unfused
 
 DISABLED = "mc2 is disabled"
 
@@ -71,7 +70,7 @@ def run(
     ``stock`` is the package's own code, or None if that cannot take the call, as with a weight in another precision.
     ``update`` is another package's adapter, for a layer that has none of mc2's.
     """
-    module, layout, group, fusion, refusal, exposed, inference = call
+    module, layout, group, fusion, refusal, _, inference = call
     if patch_state.reached is not None:
         patch_state.reached.update((id(module), id(weight)))
     precision, adapter = parts = parts_of(module)
@@ -93,20 +92,16 @@ def run(
         if parallel.settings.precision == "fp8" and precision is None and fp8_rules.covers(module):
             precision = FP8
         if layout is LOCAL:
-            record_unfused(exposed, x, weight, parallel, refusal or "", REFERENCE, precision is FP8)
+            _unfused(call, name, x, weight, precision is FP8).record(REFERENCE, refusal or "")
         options = LinearOptions(layout, parallel, fusion, precision)
         out, *moved = linear(x, weight, bias, options, riders=() if rider is None else (rider,), recipe=recipe)
     else:
         is_counted = refusal is not DISABLED and _left_to_stock.get() is None
-        counted = record_unfused(exposed, x, weight, parallel, refusal, STOCK) if is_counted else None
         token = _left_to_stock.set(call)
         try:
-            out = stock()
+            out = _unfused(call, name, x, weight).run(stock, refusal) if is_counted else stock()
         finally:
             _left_to_stock.reset(token)
-        if counted and (op := _exposed_in_backward(call, x, weight)):
-            rows = counted.shards if op == ALL_REDUCE else (counted.rows,) + (0,) * (len(counted.shards) - 1)
-            record_unfused_backward(out, counted._replace(op=op, shards=rows, k=counted.n, n=counted.k), name, refusal)
         if rider is None:
             return out
         # The package's result may be a view, or saved for backward.
@@ -114,11 +109,25 @@ def run(
     return adapter.up(call, out, *moved) if moved else out
 
 
-def _exposed_in_backward(call: LayerCall, x: Tensor, weight: Tensor) -> str | None:
-    """In the package's own code. That hides a trainable column layer's transfers behind its two matmuls."""
-    if call.exposed == SCATTER:
-        return GATHER
-    return call.layout.backward if x.requires_grad and not weight.requires_grad else None
+def _unfused(call: LayerCall, name: str, x: Tensor, weight: Tensor, in_fp8: bool = False) -> Unfused:
+    """The package's own code hides a trainable column layer's backward transfers behind its two matmuls."""
+    (n, k), forward = weight.shape, call.exposed
+    rows = x.shape[:-1].numel() * (call.group.size() if forward == GATHER else 1)
+    is_frozen = x.requires_grad and not weight.requires_grad
+    backward = GATHER if forward == SCATTER else call.layout.backward if is_frozen else None
+    quantized = fp8.VALUES if in_fp8 else weight.dtype if weight.itemsize == 1 else None
+    return Unfused(
+        name,
+        call.group,
+        rows,
+        k,
+        n,
+        x,
+        (forward,) if forward else (),
+        (backward,) if backward else (),
+        quantized,
+        in_fp8,
+    )
 
 
 def is_running(module: Any) -> bool:

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from mc2.autograd.linear import Gradients
+from mc2.autograd.first_order import Gradients, first_order_only
 from mc2.backends.exchange import Wait
 
 Send = Callable[[Tensor, bool], Wait]
@@ -47,7 +46,7 @@ class _Start(torch.autograd.Function):
         return x.new_empty(0)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, _: Tensor) -> Gradients:
         return ctx.in_flight.pop()(), None, None, None
 
@@ -59,7 +58,7 @@ class _Wait(torch.autograd.Function):
         return in_flight.pop()()
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         ctx.in_flight.append(ctx.send(grad.contiguous(), True))
         return grad.new_empty(0), None, None
@@ -79,7 +78,7 @@ class _Spread(torch.autograd.Function):
         return tuple(x.index_select(0, index) for index in indices)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
         return _summed(grads, ctx.indices, ctx.length), None
 
@@ -91,7 +90,7 @@ class _Collect(torch.autograd.Function):
         return _summed(parts, indices, length)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         return None, None, *(grad.index_select(0, index) for index in ctx.indices)
 
@@ -103,6 +102,6 @@ class _Reorder(torch.autograd.Function):
         return x.index_select(0, order)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         return grad.index_select(0, ctx.inverse), None, None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mc2.core.call import ParallelContext
-from mc2.core.config import Settings
+from mc2.core.config import Settings, current_settings
 from mc2.core.modules import home_of
 from mc2.layers import moe_options
 from mc2.moe import experts
@@ -51,6 +51,15 @@ def groups_of(layer: Any, settings: Settings) -> ExpertGroups:
     if dispatcher.tp_group.size() == 1:
         return ExpertGroups(parallel)
     return ExpertGroups(parallel, dispatcher.tp_group, dispatcher.tp_ep_group)
+
+
+def all_ranks_of(layer: Any) -> Any:
+    """The group in which a fused layer shares its counts. It asks nothing of a dispatcher that mc2 does not know."""
+    dispatcher = layer.token_dispatcher
+    if type(dispatcher).__name__ not in _DISPATCHERS:
+        return None
+    groups = groups_of(layer, current_settings())
+    return groups.both or groups.parallel.group
 
 
 def _foreign_home(*functions: Any) -> str | None:

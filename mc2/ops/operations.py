@@ -9,19 +9,17 @@ import torch
 from torch import Tensor
 
 from mc2.backends.matmul import Product, multiply
-from mc2.core import fp8
 from mc2.core.call import (
     ALL_REDUCE,
     GATHER,
     NO_STEP,
     SCATTER,
-    BackendPlan,
     OverlappedWork,
     ParallelContext,
     SharedCall,
 )
 from mc2.core.eight_bit import Operand, Quantized, values_of
-from mc2.ops import checking, dispatch, reporting
+from mc2.ops import dispatch
 from mc2.ops.operands import Group, checked_operands, parallel_context
 
 
@@ -119,42 +117,6 @@ def step_call(
     (shards, length), width = shards_of(op, shape, parallel), shape[-1]
     facts = {"k": width, "n": width, "dtype": like.dtype, "device": like.device, **facts}
     return SharedCall(op=op, step=step, shards=shards, group=parallel.group, **facts), length
-
-
-def record_unfused(
-    op: str | None,
-    x: Tensor,
-    weight: Tensor,
-    parallel: ParallelContext,
-    reason: str,
-    plan: BackendPlan,
-    in_fp8: bool = False,
-) -> SharedCall:
-    """Count a layer's forward that overlaps nothing. ``op`` is the transfer that it leaves exposed, if any."""
-    (n, k), rows = weight.shape, x.shape[:-1].numel()
-    world = parallel.group.size() if parallel.group else 1  # Megatron may have no groups yet
-    call = SharedCall(
-        op=op or "",
-        shards=(rows,) * world if op not in (SCATTER, None) else (rows,) + (0,) * (world - 1),
-        k=k,
-        n=n,
-        dtype=x.dtype,
-        device=x.device,
-        group=parallel.group,
-        quantized=fp8.VALUES if in_fp8 else weight.dtype if weight.itemsize == 1 else None,
-        per_tensor=in_fp8,
-    )
-    if op and world > 1:  # without its rows, which another package may have split unevenly
-        checking.agree_if_due(call._replace(shards=(0,) * world), parallel.settings, is_fused=False)
-    reporting.record(call, plan, reason, reason, parallel.layer)
-    return call
-
-
-def record_unfused_backward(out: Any, call: SharedCall, layer: str, reason: str) -> None:
-    """Count the exposed transfer ``call`` whenever the gradient of ``out`` is computed."""
-    if getattr(out, "grad_fn", None) is not None:
-        call = call._replace(is_backward=True)
-        out.grad_fn.register_prehook(lambda _: reporting.record(call, reporting.STOCK, reason, reason, layer))
 
 
 def shards_of(op: str, shape: torch.Size, parallel: ParallelContext) -> tuple[tuple[int, ...], int]:

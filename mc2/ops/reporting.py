@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from mc2.backends import scaled
 from mc2.core import patch_state
-from mc2.core.call import ALL_REDUCE, DISPATCH, BackendPlan, SharedCall
+from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, BackendPlan, SharedCall
 
 STOCK = BackendPlan("megatron")
 
@@ -170,7 +170,7 @@ class _Tally:
 
     def entry(self, plan: BackendPlan, reason: str, exposed_because: str, layer: str) -> Entry:
         call, world = self.first, len(self.first.shards)
-        name = call.name if plan != STOCK and call.op else "moe" if call.op == DISPATCH else "linear"
+        name = call.name if plan != STOCK and call.op else "moe" if call.op in (DISPATCH, COMBINE) else "linear"
         entry = Entry(
             name,
             (self.fewest, self.most),

@@ -1,5 +1,8 @@
 """A second derivative is an error, and never a silent zero."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -31,6 +34,14 @@ def test_a_gradient_penalty_raises_however_it_is_differentiated(name):
         (slope,) = torch.autograd.grad(WORK[name](case).sum(), case.x, create_graph=True)
         with pytest.raises(RuntimeError, match="no second derivative"):
             differentiate(slope.square().sum() + case.weight.sum(), case.weight)
+
+
+def test_no_function_relies_on_torchs_guard():
+    sources = {path.name: path.read_text() for path in Path(mc2.__file__).parent.rglob("*.py")}
+    guarded = r"@first_order_only\s+def backward"
+    assert [
+        name for name, text in sources.items() if text.count("def backward(ctx") != len(re.findall(guarded, text))
+    ] == ["first_order.py"]
 
 
 @on_ranks(2)

@@ -388,3 +388,17 @@ def test_a_model_that_contradicts_the_checkpoint_is_refused(bases):
             fill(built(checkpoint, **options), checkpoint)
     with pytest.raises(ValueError, match="is quantized"):
         fill(mc2.quantize(built(checkpoint).requires_grad_(False)), checkpoint)
+
+
+def refuse_bad_batches(folder):
+    models.start()
+    model = mc2.hf.load(folder)
+    for switch in (mc2.disable, mc2.enable):
+        switch()
+        for shape, message in {(0, 8): "no tokens", (2, 0): "no tokens", (1, 7): "7 .* multiple of 2, or load"}.items():
+            with pytest.raises(ValueError, match=message):
+                model(torch.zeros(shape, dtype=torch.long, device=next(model.parameters()).device), None, None)
+
+
+def test_a_batch_that_megatron_cannot_take_is_explained(tmp_path):
+    run_on(2, refuse_bad_batches, folder=hf_models.write(tmp_path, "llama"))

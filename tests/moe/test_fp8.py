@@ -112,3 +112,14 @@ def test_the_kernel_does_not_read_counts_that_are_on_the_device():
         out = grouped_linear(x, weights.requires_grad_().unbind(), groups_of(counts, x.device), precision=FP8)
         out.sum().backward()
     assert weights.grad[:, 0, 0].tolist() == [1, 2]
+
+
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize("overlapped", [True, False])
+def test_the_experts_of_the_first_and_last_layers_stay_wide_if_the_config_asks(overlapped):
+    models.start(tp=1, ep=2)
+    model = models.build("moe", first_last_layers_bf16=True)
+    mc2.enable(moe=overlapped)
+    wide = models.gradients(model, models.tokens())
+    mc2.enable(precision="fp8")
+    models.assert_agree(models.gradients(model, models.tokens()), wide, 0)

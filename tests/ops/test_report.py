@@ -1,6 +1,7 @@
 """mc2.report(), and what a job is told of it."""
 
 import argparse
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -149,3 +150,17 @@ def test_an_adapters_transfer_before_a_fused_operator_is_counted_as_exposed():
         ("all_gather_matmul", 256, True),
         ("all_gather", 4, False),
     ]
+
+
+@pytest.mark.megatron
+@on_ranks(2)
+def test_an_embedding_and_an_moe_that_keep_megatrons_code_count_all_their_transfers():
+    models.start(tp=2, ep=2)
+    mc2.enable(moe=False)
+    model = models.build("llama", **models.MOE, num_layers=1)
+    model.embedding.word_embeddings.deterministic_mode = True
+    models.gradients(model, models.tokens())
+    exposed = Counter()
+    for entry in mc2.report():
+        exposed[entry.layer] += entry.calls * (entry.backend == "megatron" and entry.bytes > 0)
+    assert +exposed == {"word_embeddings": 2, "experts": 4}
