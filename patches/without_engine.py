@@ -15,7 +15,7 @@ def apply() -> None:
 
 
 def _explain_failures(specs: ModuleType) -> None:
-    if not specs.HAVE_TE:
+    if not getattr(specs, "HAVE_TE", True):  # the newest releases explain it themselves
         for name in ("get_gpt_layer_with_transformer_engine_spec", "get_gpt_decoder_block_spec"):
             wrapt.wrap_function_wrapper(specs, name, _explain)
 

@@ -31,7 +31,7 @@ def first_order_only(backward: Callable[..., Gradients]) -> Callable[..., Gradie
 
 
 def _leaves(node: Any) -> Iterator[Tensor]:
-    seen, waiting = set(), [node]
+    seen, waiting = set[Any](), [node]
     while waiting:
         found = {earlier for earlier, _ in waiting.pop().next_functions if earlier is not None} - seen
         seen |= found

@@ -157,9 +157,11 @@ def _train(setup: Setup, change: Callable[[Any], object] = lambda model: None) -
 
 
 def _experts(setup: Setup) -> Iterator[Trial]:
-    """On an NPU, with enough rows for the vendor's operators."""
-    layer = moe.build_layer(moe.config_for(setup.hidden, LEAST_K, 2, setup.dtype), setup.device)
-    x, grad = (_exact_in_int8(setup)(2, setup.length, BATCH, setup.hidden)).unbind()
+    is_large = setup.device.type == "npu" and gpt.tensor_parallel_group().size() >= 8
+    # The vendor's operators need 2 MB between each two of 8 ranks or more.
+    width, length = (setup.hidden, 4 * setup.length) if is_large else (LEAST_K, setup.length)
+    layer = moe.build_layer(moe.config_for(setup.hidden, width, 2, setup.dtype), setup.device)
+    x, grad = (_exact_in_int8(setup)(2, length, BATCH, setup.hidden)).unbind()
 
     def run() -> Results:
         layer.zero_grad()

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mc2.core import files
@@ -152,13 +153,19 @@ class Settings:
 def _check_output(name: str, given: str | os.PathLike[str]) -> None:
     """These paths are first written in mid-job, so a mistake must show when they are set."""
     path = files.user_path(given)
-    if name == "profile":
-        path /= f"rank{global_rank()}.json"
     try:
-        files.check_writable(path)
+        files.check_writable(trace_file(path) if name == "profile" else path)
     except OSError as error:
         if not (name == "tune" and isinstance(error, PermissionError)):  # a read-only file still gives its plans
             raise ValueError(f"mc2: {name} cannot be {os.fspath(given)!r}: {error}") from None
+
+
+def trace_file(folder: Path) -> Path:
+    """Where this rank's profile goes. It replaces only an earlier one, whose ranges have mc2's names."""
+    files.check_regular(file := folder / f"rank{global_rank()}.json")
+    if file.exists() and b'"mc2.' not in file.read_bytes():
+        raise FileExistsError(f"{file} is not a trace that mc2 wrote. Move it away, or name another folder.")
+    return file
 
 
 _changing = threading.Lock()

@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from tabulate import tabulate
 
 from mc2.core import ranges
 from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, GATHER, BackendPlan, SharedCall
+from mc2.core.config import trace_file
 from mc2.core.files import replacing, user_path
 from mc2.core.log import global_rank, logger
 
@@ -84,15 +84,15 @@ def profile(directory: str | os.PathLike[str] = "mc2-profile") -> Iterator[Any]:
     if ranges.observer is not None:
         raise RuntimeError("mc2: a profile is already running. End it first, or drop --mc2-profile.")
     user_path(directory).mkdir(parents=True, exist_ok=True)
-    timings, rank = _Timings(), global_rank()
-    with _profiler() as profiler:
+    timings, rank, file = _Timings(), global_rank(), trace_file(user_path(directory))
+    with _profiler() as profiler, torch.profiler.record_function("mc2.profile"):
         ranges.observer = timings.observe
         try:
             yield profiler
         finally:
             ranges.observer = None
     try:
-        with replacing(Path(directory, f"rank{rank}.json")) as draft:
+        with replacing(file) as draft:
             profiler.export_chrome_trace(str(draft))
     except OSError as error:
         logger.warning("rank %d wrote no trace (%s). %s", rank, error, _NO_TRACE)  # not worth a training job

@@ -36,7 +36,7 @@ class Unfused(NamedTuple):
         """Run the package's own code. ``peers`` are the ranks that a fused call would meet first, if not the group."""
         peers = peers or (self.group if self.forward else None)
         if peers is not None and peers.size() > 1:  # without the rows, which may differ between the ranks
-            call = self._call("", False)._replace(group=peers, shards=(0,) * peers.size())
+            call = self._call(self.forward[0], False)._replace(group=peers, shards=(0,) * peers.size())
             checking.agree_if_due(call, current_settings(), is_fused=False)
         self.record(reporting.STOCK, reason)
         result = stock()

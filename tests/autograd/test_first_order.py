@@ -37,11 +37,9 @@ def test_a_gradient_penalty_raises_however_it_is_differentiated(name):
 
 
 def test_no_function_relies_on_torchs_guard():
-    sources = {path.name: path.read_text() for path in Path(mc2.__file__).parent.rglob("*.py")}
-    guarded = r"@first_order_only\s+def backward"
-    assert [
-        name for name, text in sources.items() if text.count("def backward(ctx") != len(re.findall(guarded, text))
-    ] == ["first_order.py"]
+    unguarded = r"(?<!@first_order_only\n)    def backward\(ctx"
+    files = Path(mc2.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if re.search(unguarded, file.read_text())] == ["first_order.py"]
 
 
 @on_ranks(2)

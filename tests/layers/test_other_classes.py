@@ -258,8 +258,8 @@ def test_a_linear_that_is_skipped_is_named(change):
 def test_the_default_spec_without_transformer_engine_names_the_flag():
     from megatron.core.models.gpt import gpt_layer_specs as specs
 
-    if specs.HAVE_TE:
-        pytest.skip("TransformerEngine is installed")
+    if getattr(specs, "HAVE_TE", True):
+        pytest.skip("TransformerEngine is installed, or this Megatron explains its absence itself")
     models.start()
     with pytest.raises(RuntimeError, match="Add --transformer-impl local"):
         specs.get_gpt_layer_with_transformer_engine_spec()

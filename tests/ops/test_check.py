@@ -11,6 +11,7 @@ import mc2
 from mc2.backends.exchange import Exchange
 from mc2.core import collectives
 from mc2.core.log import logger
+from mc2.ops import checking
 from tests.support import models, npu_double
 from tests.support.layers import layer_of
 from tests.support.pool import device, on_ranks
@@ -110,6 +111,7 @@ def test_a_check_that_passes_says_so_once():
 @pytest.mark.parametrize("tp", [2, 1])
 def test_ranks_that_differ_in_any_setting_are_named(name, value, tp):
     models.start(tp=tp, ep=2)
+    checking._checked.clear()  # as in a new job
     mc2.enable(check=1, **{name: value} if dist.get_rank() else {})
     model = models.build("moe")
     with pytest.raises(RuntimeError, match=rf"ranks disagree on '{name}'.* rank 1 has {value}"):

@@ -57,3 +57,16 @@ def test_the_backward_gather_has_its_own_row(tmp_path):
     assert bool(re.search(r"^all_gather 500x16 .*, backward .* 0\.016$", printed.getvalue(), re.M)) == (
         dist.get_rank() == 0
     )
+
+
+@on_ranks(1)
+def test_a_profile_replaces_only_an_earlier_one(tmp_path):
+    for _ in range(2):
+        with mc2.profile(tmp_path):
+            pass
+    (tmp_path / "rank0.json").write_text('{"traceEvents": []}')
+    with pytest.raises(OSError, match="not a trace that mc2 wrote"), mc2.profile(tmp_path):
+        pass
+    with pytest.raises(ValueError, match="not a trace that mc2 wrote"):
+        mc2.turbo_config.profile = tmp_path
+    assert (tmp_path / "rank0.json").read_text() == '{"traceEvents": []}'

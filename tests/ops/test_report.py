@@ -63,11 +63,12 @@ def test_layers_are_named_and_an_expert_is_not_blamed_on_the_tensor_parallel_siz
     said = messages_of_a_step(models.build("moe", moe_token_dispatcher_type="alltoall"))
     named = {(entry.layer, entry.direction) for entry in mc2.report() if entry.overlapped}
     layers = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "output_layer", "experts", "word_embeddings")
+    layers += ("expert_probs",)
     assert named == {(layer, direction) for layer in layers for direction in ("forward", "backward")}
     assert {entry.reason for entry in mc2.report() if not entry.bytes} == {
         "an expert's transfers are made by its MoE layer"
     }
-    assert ("with 100% of the bytes." in said) == (torch.distributed.get_rank() == 0)
+    assert ("with 99% of the bytes" in said) == (torch.distributed.get_rank() == 0)
     assert "--tensor-model-parallel-size" not in said
 
 

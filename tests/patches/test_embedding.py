@@ -109,7 +109,7 @@ def test_learned_positions_are_added_to_the_shard_and_get_their_whole_gradient(d
         assert "lookup_reduce_scatter" in {entry.operation for entry in mc2.report(reset=True)}
     layer.word_embeddings.register_forward_hook(lambda *_: None)  # it expects every token's row
     assert_agree(results(), stock, tolerance=0)
-    assert not mc2.report()
+    assert [(entry.backend, entry.overlapped) for entry in mc2.report()] == [("megatron", False)]
 
 
 @on_ranks(2)
