@@ -34,7 +34,7 @@ def apply() -> None:
     dist.init_process_group = _on_gloo(dist.init_process_group)
     dist.all_to_all_single = _with_listed_splits(dist.all_to_all_single)
     if torch.__version__ < "2.8":  # its gloo cannot scatter a list, as Megatron's MoE asks it to
-        dist.reduce_scatter = _reduce_scatter  # type: ignore[assignment]
+        dist.reduce_scatter = _reduce_scatter
     # The CPU's generator stands in for the GPU's, so every draw would set off this warning.
     logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
         lambda record: not record.getMessage().startswith("CPU RNG state changed")
