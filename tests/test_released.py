@@ -1,12 +1,14 @@
-"""What release 14650ef promised: its interface, and the files in tests/stored/, which it wrote.
+"""What the releases 14650ef and a7a0ba0 promised: their interface, and the files in tests/stored/, which they wrote.
 
 An interface may grow. Nothing listed here may be removed or changed, and the files are never written again.
 """
 
 import argparse
+import contextlib
 import importlib
 import inspect
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,8 +19,8 @@ import torch.distributed as dist
 import mc2
 from mc2.bench import results
 from mc2.core import devices
-from tests.support import models
-from tests.support.pool import on_ranks
+from tests.support import hf_models, models, training_double
+from tests.support.pool import Pool, on_ranks
 from tests.support.unsharded import Case
 
 STORED = Path(__file__).parent / "stored"
@@ -33,12 +35,17 @@ SIGNATURES = {
         "ColumnSeqParallelLinearWithFrozenWeight.forward": FUNCTION,
         "RowSeqParallelLinear.forward": FUNCTION,
         "RowSeqParallelLinearWithFrozenWeight.forward": FUNCTION,
+        "activate": "()",
         "add_arguments": "(parser)",
         "all_gather_matmul": "(x, w, group, *, sizes=None)",
         "column_parallel_linear": LINEAR,
         "disable": "()",
         "enable": "(**settings)",
+        "hf.load": "(name_or_folder, **config_overrides)",
+        "hf.load_adapter": "(model, folder, *, check_base=True)",
+        "hf.save_adapter": "(model, folder)",
         "initialize_cfg_from_args": "(args)",
+        "linear_cross_entropy": "(x, weight, labels, *, group, gradient_accumulation_fusion=False)",
         "lora.inject": "(model, rank=8, alpha=None, dropout=0.0, targets=None, *, seed=0)",
         "lora.load": "(model, path, *, check_base=True)",
         "lora.merge": "(model)",
@@ -53,8 +60,9 @@ SIGNATURES = {
         "turbo_config.update": "(**settings)",
     },
     "mc2.styles": {
-        "ColwiseParallel": "(*, input_layouts=None, use_local_output=True)",
+        "ColwiseParallel": "(*, input_layouts=None, output_layouts=None, use_local_output=True)",
         "RowwiseParallel": "(*, output_layouts=None, use_local_output=True)",
+        "SharedColwiseParallel": "(*names, input_layouts=None, use_local_output=True)",
     },
     "mc2.spec": {
         "LayerNormColumnParallelLinear": "(input_size, output_size, *, config, **options)",
@@ -67,7 +75,7 @@ SIGNATURES = {
 # Each setting's default, and the text and the value of another that its flag takes.
 SETTINGS = {
     "backend": ("auto", {name: name for name in ("auto", "ascend", "pipelined", "reference")}),
-    "schedule": ("auto", {name: name for name in ("auto", "direct", "collective", "serial")}),
+    "schedule": ("auto", {name: name for name in ("auto", "direct", "collective", "chunked", "serial")}),
     "chunks": (None, {"3": 3}),
     "check": (0, {"2": 2}),
     "tune": (None, {"plans.json": "plans.json"}),
@@ -78,11 +86,20 @@ SETTINGS = {
     "lora_dropout": (0.0, {"0.1": 0.1}),
     "lora_targets": (None, {"linear_qkv,linear_proj": "linear_qkv,linear_proj"}),
     "lora_save": (None, {"adapter": "adapter"}),
+    "lora_load": (None, {"adapter": "adapter"}),
+    "lora_checkpoints": ("full", {"full": "full", "adapters": "adapters"}),
+    "precision": ("full", {"full": "full", "fp8": "fp8"}),
+    "quantize": (None, {"int8": "int8", "fp8": "fp8"}),
+    "hf_model": (None, {"org/name": "org/name"}),
 }
+SWITCHES = {"all_gather_recomputation": True, "fused_loss": False, "moe": True, "grouped_experts": True}
 COMMON_FLAGS = "ranks device timeout dtype seq-length mc2-backend mc2-schedule mc2-chunks mc2-tune"
+COMMON_FLAGS += " no-mc2-all-gather-recomputation"
 FLAGS = {
-    "verify": f"{COMMON_FLAGS} tp hidden steps text mc2-check",
+    "verify": f"{COMMON_FLAGS} tp hidden steps text mc2-check no-mindspeed",
     "bench": f"{COMMON_FLAGS} shape model cases link repeats json chart",
+    "export": "base to merge no-check-base",
+    "run": "use-mc2 " + " ".join("mc2-" + name.replace("_", "-") for name in (*SETTINGS, *SWITCHES)),
 }
 
 
@@ -130,9 +147,10 @@ def test_settings_and_their_flags():
             assert (args.use_mc2, getattr(args, "mc2_" + name)) == (True, value)
             with mc2.turbo_config.override(**{name: value}):
                 assert getattr(mc2.turbo_config, name) == value
-    assert mc2.turbo_config.all_gather_recomputation is True
-    assert parser.parse_args(["--mc2-all-gather-recomputation"]).mc2_all_gather_recomputation is True
-    assert parser.parse_args(["--no-mc2-all-gather-recomputation"]).mc2_all_gather_recomputation is False
+    for name, default in SWITCHES.items():
+        assert getattr(mc2.turbo_config, name) is default
+        for prefix, value in (("--mc2-", True), ("--no-mc2-", False)):
+            assert getattr(parser.parse_args([prefix + name.replace("_", "-")]), "mc2_" + name) is value
 
 
 @pytest.mark.parametrize("command", FLAGS)
@@ -140,9 +158,9 @@ def test_the_commands_flags(command, capsys):
     from mc2.cli import main
 
     with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
+        sys.exit(main([command, "--help"]))
     words = capsys.readouterr().out.replace(",", " ").split()
-    assert {f"--{flag}" for flag in FLAGS[command].split()} | {"--no-mc2-all-gather-recomputation"} <= set(words)
+    assert {f"--{flag}" for flag in FLAGS[command].split()} <= set(words)
 
 
 @on_ranks(2, cpu_only=True)
@@ -155,6 +173,20 @@ def test_the_reports_fields():
     assert mc2.report()[0]._asdict() == dict(zip(names, (*first, "chosen in the settings"), strict=True))
     assert len(mc2.report()[0]) == len(names)
     assert mc2.report().fused_calls == 2
+    attributes = {"direction": "forward", "layer": "", "bytes": 24 * 8 * 4, "overlapped": True, "exposed_because": ""}
+    assert {name: getattr(mc2.report()[0], name) for name in attributes} == attributes
+    assert mc2.report().summary == "3 of 3 transfers were overlapped, with 100% of the bytes."
+
+
+@on_ranks(1)
+def test_errors_keep_their_types_and_their_prefix():
+    x = torch.ones(2, 2)
+    with pytest.raises(ValueError, match=r"^mc2: chunks must be"):
+        mc2.turbo_config.chunks = 0
+    with pytest.raises(TypeError, match=r"^mc2: the input is"):
+        mc2.all_gather_matmul(x, x.double(), None)
+    with pytest.raises(RuntimeError, match=r"^mc2: MindSpeed's"):
+        mc2.initialize_cfg_from_args(argparse.Namespace(use_mc2=True, use_ascend_mc2=True))
 
 
 @on_ranks(2, cpu_only=True)
@@ -201,3 +233,26 @@ def test_a_stored_model_gives_the_loss_that_it_gave(name):
         model = mc2.quantize(mc2.lora.inject(stored_model(), rank=3, alpha=6))
         models.load_checkpoint(model, STORED / "int8-with-adapters-v1")
     assert models.token_losses(model, models.tokens()).mean().item() == pytest.approx(LOSSES[name], abs=2e-5)
+
+
+@hf_models.needs_hf
+@pytest.mark.megatron
+@on_ranks(1, 2, cpu_only=True)
+def test_an_adapter_of_version_2_gives_the_loss_that_it_gave():
+    models.start()
+    model = mc2.lora.load(mc2.hf.load(STORED / "export-merged-v1"), STORED / "adapter-v2.safetensors")
+    model.family = "llama"
+    assert models.token_losses(model, models.tokens()).mean().item() == pytest.approx(4.262547, abs=2e-5)
+
+
+def resume_from_adapters_alone():
+    if not importlib.import_module("megatron.core").__version__.startswith("0.16"):
+        pytest.skip("the optimizer's state is that of Megatron 0.16")
+    base = f"--mc2-hf-model {STORED}/export-merged-v1 --tokenizer-type NullTokenizer --vocab-size 64"
+    return training_double.run(base, f"--use-mc2 --mc2-lora-rank 2 --load {STORED}/adapters-only-v1").losses
+
+
+@hf_models.needs_hf
+def test_a_checkpoint_of_adapters_alone_resumes_with_the_losses_that_it_gave():
+    with contextlib.closing(Pool(2, cpu_only=True)) as fresh:  # the flags' patches stay for good
+        assert fresh.run(resume_from_adapters_alone)[0] == pytest.approx([4.152575, 4.356650], abs=2e-5)
