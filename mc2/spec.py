@@ -11,9 +11,9 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
-from mc2.autograd.linear import Recipe
+from mc2.autograd.linear import Recomputation
 from mc2.layers.norm import Normalization, norm_parameters
-from mc2.layers.run import remade_by
+from mc2.layers.run import recomputed_by
 from mc2.patches import torch_norm
 
 __all__ = ["LayerNormColumnParallelLinear", "get_gpt_layer_spec", "gpt_layer_spec"]
@@ -55,7 +55,9 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
         is_ours = getattr(self.normalize, "__func__", None) is LayerNormColumnParallelLinear.normalize
         if not (is_ours and torch.is_grad_enabled()) or torch.compiler.is_compiling():
             return super().forward(normalized, *args, **kwargs)
-        with remade_by(Recipe(self._normalization, (input_, self.layer_norm_weight, self.layer_norm_bias)), normalized):
+        with recomputed_by(
+            Recomputation(self._normalization, (input_, self.layer_norm_weight, self.layer_norm_bias)), normalized
+        ):
             return super().forward(normalized, *args, **kwargs)
 
 

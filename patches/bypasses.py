@@ -11,8 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from mc2.core import patch_state
 from mc2.core.log import global_rank, leads_its_stage, logger
-from mc2.layers import megatron
-from mc2.layers.hosts import host_of
+from mc2.layers.hosts import host_of, megatron
 from mc2.layers.model_layers import named_modules
 from mc2.ops import reporting
 

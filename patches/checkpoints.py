@@ -9,7 +9,7 @@ from typing import Any
 import wrapt
 
 from mc2.core import patch_state
-from mc2.layers.expert_linears import AS_BEFORE
+from mc2.layers.experts.expert_linears import AS_BEFORE
 
 from . import older_jobs
 

@@ -14,8 +14,8 @@ from mc2.autograd.embedding import embedding
 from mc2.core import patch_state
 from mc2.core.call import ALL_REDUCE, GATHER, SCATTER, ParallelContext
 from mc2.core.config import current_settings
-from mc2.core.modules import call_as, copy_with, home_of, is_watched
-from mc2.layers import megatron, megatron_rules
+from mc2.core.modules import call_as, copy_with, defining_module, is_watched
+from mc2.layers.hosts import megatron, megatron_rules
 from mc2.ops.unfused import Unfused
 
 _NAME = "word_embeddings"  # in the report
@@ -23,7 +23,7 @@ _HOLDER = "megatron.core.models.common.embeddings.language_model_embedding"
 # The forwards that compute what mc2's does. MindSpeed's differs from Megatron's only in how it masks.
 # MindSpeed-LLM's may also normalise and scale the result, and then keeps the call.
 _LLM = "mindspeed_llm.core.tensor_parallel.layers"
-_KNOWN_HOMES = (megatron_rules.LAYERS, "mindspeed.core.tensor_parallel.vocab_parallel.adaptor", _LLM)
+_KNOWN_MODULES = (megatron_rules.LAYERS, "mindspeed.core.tensor_parallel.vocab_parallel.adaptor", _LLM)
 
 
 def apply(stack: ExitStack, layers: ModuleType) -> None:
@@ -31,7 +31,7 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
     home = getattr(megatron_rules.beneath_ours(stock), "__globals__", {})
 
     def refusal(layer: Any, ids: Tensor) -> str | None:
-        if home.get("__name__") not in _KNOWN_HOMES:
+        if home.get("__name__") not in _KNOWN_MODULES:
             return megatron_rules.REPLACED
         if home["__name__"] == _LLM and (
             hasattr(layer, "norm") or home["get_args"]().embedding_multiplier_scale not in (None, 1)
@@ -78,7 +78,7 @@ def apply(stack: ExitStack, layers: ModuleType) -> None:
             vars(layer)["mc2_config"] = getattr(parent, "config", None)
 
     patch_state.replace(stack, layers.VocabParallelEmbedding, "forward", forward)
-    if home_of(holders_stock) == _HOLDER:
+    if defining_module(holders_stock) == _HOLDER:
         patch_state.replace(stack, holder, "forward", with_positions)
     stack.callback(register_module_module_registration_hook(note_config).remove)
 
@@ -114,9 +114,9 @@ def _refusal(layers: ModuleType, layer: Any, ids: Tensor) -> str | None:
 def _fused(layer: Any, ids: Tensor, added: Tensor | None = None) -> Tensor:
     config = vars(layer).get("config") or vars(layer).get("mc2_config")
     # A hook on the weight, such as one that trains only new tokens, must see its gradient.
-    fusion = getattr(config, "gradient_accumulation_fusion", False) and not layer.weight._backward_hooks
+    accumulate_main_grad = getattr(config, "gradient_accumulation_fusion", False) and not layer.weight._backward_hooks
     parallel = ParallelContext(_group(layer), current_settings(), layer=_NAME)
-    return embedding(ids.t(), layer.weight, layer.vocab_start_index, parallel, fusion, added)
+    return embedding(ids.t(), layer.weight, layer.vocab_start_index, parallel, accumulate_main_grad, added)
 
 
 def _group(layer: Any) -> Any:

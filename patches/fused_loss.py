@@ -17,11 +17,11 @@ from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, LinearOpti
 from mc2.core import patch_state
 from mc2.core.call import ParallelContext
 from mc2.core.config import current_settings
-from mc2.core.modules import home_of
+from mc2.core.modules import defining_module
 from mc2.core.origin import replaced_by
-from mc2.layers import megatron_rules as rules
 from mc2.layers.hosts import describe
-from mc2.layers.run import NO_PARTS, parts_of
+from mc2.layers.hosts import megatron_rules as rules
+from mc2.layers.run import NO_ADDONS, addons_of
 from mc2.layers.vocabulary import PaddingMask, words_of
 from mc2.ops.reporting import STOCK
 from mc2.ops.unfused import Unfused
@@ -95,7 +95,9 @@ def _output_layer(
     call = describe(layer)
     layout = COLUMN if call.layout is LOCAL else call.layout  # on one rank
     parallel = ParallelContext(call.group, current_settings(), layer=_NAME)
-    return LogitsLeftOutByFusedLoss(x, weight, LinearOptions(layout, parallel, call.fusion), words_of(layer)), None
+    return LogitsLeftOutByFusedLoss(
+        x, weight, LinearOptions(layout, parallel, call.accumulate_main_grad), words_of(layer)
+    ), None
 
 
 def _taking_operands(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,7 +148,7 @@ def _why_logits_are_wanted(model: Any, given: dict[str, Any]) -> str | None:
     tables = [table for hooks in _HOOKS for table in (getattr(layer, hooks), getattr(torch_module, "_global" + hooks))]
     if any(not isinstance(hook, PaddingMask) for table in tables for hook in table.values()):
         return "the output layer has a forward or backward hook"
-    if parts_of(layer) != NO_PARTS:
+    if addons_of(layer) != NO_ADDONS:
         return "the output layer has an adapter or is quantized"
     if type(layer) is not rules.classes()[0] or not _is_from(layer.forward, rules.LAYERS):
         return "the output layer is not Megatron's plain ColumnParallelLinear"
@@ -164,7 +166,7 @@ def _has_another_cross_entropy(model: Any) -> bool:
     else:
         entropy = sys.modules["megatron.core.tensor_parallel"].vocab_parallel_cross_entropy
     entropy = getattr(model, "vocab_parallel_cross_entropy", entropy)  # newer releases choose as they build
-    return replaced_by(entropy, sys.modules.get(home_of(entropy)), known=_SAME_ENTROPY) is not None
+    return replaced_by(entropy, sys.modules.get(defining_module(entropy)), known=_SAME_ENTROPY) is not None
 
 
 def _why_matmul_is_megatrons(layer: Any, x: Tensor, weight: Any, given: dict[str, Any]) -> str | None:
@@ -185,5 +187,5 @@ def _why_matmul_is_megatrons(layer: Any, x: Tensor, weight: Any, given: dict[str
 
 def _is_from(function: Any, package: str) -> bool:
     """mc2's own wrappers are seen through."""
-    home = home_of(function)
+    home = defining_module(function)
     return _is_from(function.__wrapped__, package) if home == __name__ else home.startswith(package)

@@ -19,7 +19,7 @@ from mc2.core import patch_state
 from mc2.core.arguments import flag_of, settings_from
 from mc2.core.config import Settings, current_settings, turbo_config
 from mc2.core.validation import changed, validate
-from mc2.layers.expert_linears import ExpertLinear
+from mc2.layers.experts.expert_linears import ExpertLinear
 from mc2.layers.model_layers import parallel_linears
 from mc2.layers.quantization import quantize
 from mc2.lora.injection import adapters_of

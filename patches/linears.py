@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from mc2.core import patch_state
-from mc2.layers import megatron, megatron_rules
-from mc2.layers.hosts import HOSTS
-from mc2.layers.megatron_rules import FROZEN, TRAINABLE
+from mc2.layers.hosts import HOSTS, megatron, megatron_rules
+from mc2.layers.hosts.megatron_rules import FROZEN, TRAINABLE
 
 # Where layers of other packages keep the function that they bound when they were built.
 _BOUND_AS = ("_linear_forward_impl", "_forward_impl")

@@ -19,7 +19,8 @@ from mc2.core.call import COMBINE, DISPATCH
 from mc2.core.config import current_settings
 from mc2.core.log import warn_once
 from mc2.core.modules import copy_with, with_forward
-from mc2.layers import expert_linears, fp8_rules, grouped
+from mc2.layers import fp8_rules
+from mc2.layers.experts import expert_linears, grouped
 from mc2.moe import routed, rules
 from mc2.moe.experts import Experts
 from mc2.ops.unfused import Unfused

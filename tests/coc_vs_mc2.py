@@ -12,17 +12,17 @@ import sys
 import types
 from functools import partial
 
-from tests.support import npu_double
+from tests.support import fake_npu
 
 ROWS, HIDDEN, RATIO = 2048, 1024, 0.75
 
 
 def launch():
-    path = os.pathsep.join([str(npu_double.PATH), os.environ["PYTHONPATH"]])
+    path = os.pathsep.join([str(fake_npu.PATH), os.environ["PYTHONPATH"]])
     outer = {"MC2_OUTER_NETNS": os.readlink("/proc/self/ns/net"), "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
     ranks = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", "2"]
     command = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *ranks, "-m", __spec__.name]
-    os.execvpe("unshare", [*command, *sys.argv[1:]], os.environ | npu_double.ENVIRONMENT | outer)
+    os.execvpe("unshare", [*command, *sys.argv[1:]], os.environ | fake_npu.ENVIRONMENT | outer)
 
 
 def pair(column, row, frozen):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import mc2
 from mc2.bench import gpt
 from mc2.patches.device import adapt_megatron_to
-from tests.support import npu_double
+from tests.support import fake_npu
 
 CALLS, SAMPLES = 50, 401
 
@@ -53,7 +53,7 @@ def main():
     gathered, scattered, w = (x.new_empty(32, 256), x.new_empty(0)), x.new_empty(8, 256), column.weight.detach().t()
     communicator = types.SimpleNamespace(get_hccl_comm_name=lambda rank: "name")
 
-    with npu_double.installed() as double:
+    with fake_npu.installed() as double:
         double.npu_all_gather_base_mm = lambda *args, **kwargs: gathered
         double.npu_mm_reduce_scatter_base = lambda *args, **kwargs: scattered
         double.communicator = lambda group: communicator

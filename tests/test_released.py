@@ -19,7 +19,7 @@ import torch.distributed as dist
 import mc2
 from mc2.bench import results
 from mc2.core import devices
-from tests.support import hf_models, models, training_double
+from tests.support import fake_training, hf_models, models
 from tests.support.pool import Pool, on_ranks
 from tests.support.unsharded import Case
 
@@ -249,7 +249,7 @@ def resume_from_adapters_alone():
     if not importlib.import_module("megatron.core").__version__.startswith("0.16"):
         pytest.skip("the optimizer's state is that of Megatron 0.16")
     base = f"--mc2-hf-model {STORED}/export-merged-v1 --tokenizer-type NullTokenizer --vocab-size 64"
-    return training_double.run(base, f"--use-mc2 --mc2-lora-rank 2 --load {STORED}/adapters-only-v1").losses
+    return fake_training.run(base, f"--use-mc2 --mc2-lora-rank 2 --load {STORED}/adapters-only-v1").losses
 
 
 @hf_models.needs_hf

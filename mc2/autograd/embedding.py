@@ -11,19 +11,24 @@ from mc2.autograd.first_order import first_order_only
 from mc2.backends.pieces import Piece
 from mc2.core.call import GATHER, SCATTER, ParallelContext
 from mc2.ops import dispatch
-from mc2.ops.operations import as_matrix, move, shaped, step_call
+from mc2.ops.operations import as_matrix, move, shaped, transfer_call
 
 _STEP = "lookup"
 
 
 def embedding(
-    ids: Tensor, weight: Tensor, first_id: int, parallel: ParallelContext, fusion: bool, added: Tensor | None = None
+    ids: Tensor,
+    weight: Tensor,
+    first_id: int,
+    parallel: ParallelContext,
+    accumulate_main_grad: bool,
+    added: Tensor | None = None,
 ) -> Tensor:
     """This rank's ``[s / W, ..., h]`` for the whole ``ids``, ``[s, ...]``. ``weight`` starts at row ``first_id``.
 
     ``added`` is ``[s, ..., h]`` on every rank, as learned positions are, and gets the whole gradient.
     """
-    return _Embedding.apply(weight, added, ids, first_id, parallel, fusion)
+    return _Embedding.apply(weight, added, ids, first_id, parallel, accumulate_main_grad)
 
 
 class _Embedding(torch.autograd.Function):
@@ -35,19 +40,19 @@ class _Embedding(torch.autograd.Function):
         ids: Tensor,
         first_id: int,
         parallel: ParallelContext,
-        fusion: bool,
+        accumulate_main_grad: bool,
     ) -> Tensor:
         own = ids.flatten() - first_id
         # Another rank's token reads any row and is then blanked. On one row, backward's additions would queue up.
         rows, blank = own.remainder(len(weight)), ((own < 0) | (own >= len(weight)))[:, None]
         ctx.save_for_backward(rows, blank)
-        ctx.parallel, ctx.shape, ctx.fused_into = parallel, weight.shape, weight if fusion else None
+        ctx.parallel, ctx.shape, ctx.fused_into = parallel, weight.shape, weight if accumulate_main_grad else None
 
         def produce(piece: Piece, out: Tensor) -> None:
             torch.index_select(weight.detach(), 0, piece.read(rows), out=out).masked_fill_(piece.read(blank), 0)
 
         shape = torch.Size((*ids.shape, weight.shape[1]))
-        call, length = step_call(SCATTER, _STEP, shape, weight, parallel)
+        call, length = transfer_call(SCATTER, _STEP, shape, weight, parallel)
         out = shaped(dispatch.reduce(call, parallel, produce), length, shape)
         return out if added is None else out.add_(added.narrow(0, parallel.group.rank() * length, length))
 
@@ -67,11 +72,13 @@ class _Embedding(torch.autograd.Function):
         # Filled while the rows travel. Beside main_grad it stays zero, and lets a tied weight's other gradients in.
         dense = functools.cache(lambda: grad.new_zeros(ctx.shape))
 
-        def consume(piece: Piece, arrived: Tensor, riders: Sequence[Tensor]) -> None:
+        def consume(piece: Piece, arrived: Tensor, side_tensors: Sequence[Tensor]) -> None:
             zeros = dense()
             total = zeros if main_grad is None else main_grad
             total.index_add_(0, piece.read(rows), arrived.masked_fill(piece.read(blank), 0).to(total.dtype))
 
-        call, length = step_call(GATHER, _STEP, grad.shape, grad, ctx.parallel, is_backward=True, keep_gathered=keeps)
+        call, length = transfer_call(
+            GATHER, _STEP, grad.shape, grad, ctx.parallel, is_backward=True, keep_gathered=keeps
+        )
         kept = dispatch.gather(call, ctx.parallel, as_matrix(grad), consume)
         return dense(), None if kept is None else shaped(kept, length, grad.shape), None, None, None, None

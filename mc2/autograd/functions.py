@@ -92,9 +92,15 @@ def row_parallel_linear(
 
 
 def _compiled(
-    is_column: bool, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, fusion: bool, sizes: Any
+    is_column: bool,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    group: Group,
+    accumulate_main_grad: bool,
+    sizes: Any,
 ) -> Tensor:
-    if fusion and weight.requires_grad:  # a graph cannot add to main_grad, so it breaks here
+    if accumulate_main_grad and weight.requires_grad:  # a graph cannot add to main_grad, so it breaks here
         function = ColumnSeqParallelLinear if is_column else RowSeqParallelLinear
-        return torch.compiler.disable(function.apply)(x, weight, bias, group, fusion, sizes)
+        return torch.compiler.disable(function.apply)(x, weight, bias, group, accumulate_main_grad, sizes)
     return compiled.linear(is_column, x, weight, bias, process_group(group), sizes)

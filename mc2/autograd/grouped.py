@@ -30,9 +30,9 @@ def grouped_linear(
     return _GroupedLinear.apply(x.contiguous(), groups, main_grad, fused, precision, *matrices)
 
 
-def unbind(weight: Tensor, shape: tuple[int, int, int], fusion: bool) -> tuple[Tensor, ...]:
+def unbind(weight: Tensor, shape: tuple[int, int, int], accumulate_main_grad: bool) -> tuple[Tensor, ...]:
     """Each expert's matrix. However often they are used, the parameter gets one gradient."""
-    return _Unbind.apply(weight, shape, fusion)
+    return _Unbind.apply(weight, shape, accumulate_main_grad)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -94,9 +94,11 @@ def _cast(
 
 class _Unbind(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, shape: tuple[int, int, int], fusion: bool) -> tuple[Tensor, ...]:
-        ctx.fused_into, ctx.shape = weight if fusion else None, weight.shape
-        ctx.set_materialize_grads(not fusion)
+    def forward(
+        ctx: Any, weight: Tensor, shape: tuple[int, int, int], accumulate_main_grad: bool
+    ) -> tuple[Tensor, ...]:
+        ctx.fused_into, ctx.shape = weight if accumulate_main_grad else None, weight.shape
+        ctx.set_materialize_grads(not accumulate_main_grad)
         return weight.detach().view(shape).unbind()
 
     @staticmethod

@@ -17,11 +17,11 @@ from mc2.ops.operands import checked_operands
 from mc2.ops.operations import as_matrix, move
 
 
-class Recipe(NamedTuple):
+class Recomputation(NamedTuple):
     """How to make a linear's input again. Its ingredients are saved in place of the input."""
 
     make: Callable[..., Tensor]
-    ingredients: tuple[Tensor | None, ...]
+    inputs: tuple[Tensor | None, ...]
 
 
 def linear(
@@ -30,16 +30,16 @@ def linear(
     bias: Tensor | None,
     options: LinearOptions,
     *,
-    riders: Sequence[Tensor] = (),
-    recipe: Recipe | None = None,
+    side_tensors: Sequence[Tensor] = (),
+    recomputation: Recomputation | None = None,
 ) -> tuple[Tensor, ...]:
     """The output, and then each rider after the output's transfer. Their gradients ride the backward one."""
-    return ParallelLinear.apply(x, weight, bias, options, recipe, *riders)
+    return ParallelLinear.apply(x, weight, bias, options, recomputation, *side_tensors)
 
 
-def carry(rider: Tensor, layout: Layout, parallel: ParallelContext) -> Tensor:
+def carry(side_tensor: Tensor, layout: Layout, parallel: ParallelContext) -> Tensor:
     """A rider that travels alone."""
-    return _Carry.apply(rider, layout, parallel) if any(layout) else rider
+    return _Carry.apply(side_tensor, layout, parallel) if any(layout) else side_tensor
 
 
 def save_and_forward(
@@ -49,8 +49,8 @@ def save_and_forward(
     bias: Tensor | None,
     options: LinearOptions,
     frozen: bool = False,
-    recipe: Recipe | None = None,
-    riders: Sequence[Tensor] = (),
+    recomputation: Recomputation | None = None,
+    side_tensors: Sequence[Tensor] = (),
 ) -> Product:
     """The forward of a Function whose first arguments are the input, the weight and the bias."""
     x, w = checked_operands(x, weight.t() if weight.dim() == 2 else weight, bias, options.precision is not None)
@@ -59,18 +59,18 @@ def save_and_forward(
         patch_state.reached.add(id(weight))
     ctx.options = options
     # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
-    ctx.fused_into = weight if options.fusion and trains and weight.is_leaf else None
+    ctx.fused_into = weight if options.accumulate_main_grad and trains and weight.is_leaf else None
     keeps = trains and options.layout.forward == GATHER and not options.parallel.settings.all_gather_recomputation
     rows, ctx.scale = None, None
     if options.precision is not None:
         rows = options.precision.rows(as_matrix(x), options.layout.forward, options.parallel, False)
     # next_functions is empty under no_grad, where needs_input_grad is still set.
-    result = passes.forward(x, w, bias, options, riders, keeps and bool(ctx.next_functions), rows)
+    result = passes.forward(x, w, bias, options, side_tensors, keeps and bool(ctx.next_functions), rows)
     if trains and isinstance(rows, Quantized):
         x, ctx.scale = rows.values.view(x.shape), rows.scale
-    if recipe is not None and trains and not keeps:
-        ctx.make_input = recipe.make
-        ctx.save_for_backward(weight, *recipe.ingredients)
+    if recomputation is not None and trains and not keeps:
+        ctx.make_input = recomputation.make
+        ctx.save_for_backward(weight, *recomputation.inputs)
     else:
         ctx.make_input = None
         ctx.save_for_backward(weight, x if trains and not keeps else result.gathered)
@@ -82,17 +82,17 @@ class SavedLinear(torch.autograd.Function):
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, grad: Tensor, *riders: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor, *side_tensors: Tensor) -> Gradients:
         weight, *saved = ctx.saved_tensors
         x = saved[0] if ctx.make_input is None else ctx.make_input(*saved).to(grad.dtype)
         if ctx.scale is not None:
             x = Quantized(x, ctx.scale) if ctx.make_input is None else fp8.scaled(x, fp8.VALUES, ctx.scale)
         needs_input, _, needs_bias, *others = ctx.needs_input_grad
         grad_input, grad_weight, moved = passes.backward(
-            grad, x, weight if needs_input else None, ctx.options, riders, ctx.fused_into
+            grad, x, weight if needs_input else None, ctx.options, side_tensors, ctx.fused_into
         )
         grad_bias = grad.sum(tuple(range(grad.dim() - 1))) if needs_bias else None
-        return grad_input, grad_weight, grad_bias, *[None] * (len(others) - len(riders)), *moved
+        return grad_input, grad_weight, grad_bias, *[None] * (len(others) - len(side_tensors)), *moved
 
 
 class ParallelLinear(SavedLinear):
@@ -103,18 +103,18 @@ class ParallelLinear(SavedLinear):
         weight: Tensor,
         bias: Tensor | None,
         options: LinearOptions,
-        recipe: Recipe | None,
-        *riders: Tensor,
+        recomputation: Recomputation | None,
+        *side_tensors: Tensor,
     ) -> tuple[Tensor, ...]:
-        out, _, moved = save_and_forward(ctx, x, weight, bias, options, False, recipe, riders)
+        out, _, moved = save_and_forward(ctx, x, weight, bias, options, False, recomputation, side_tensors)
         return out, *moved
 
 
 class _Carry(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rider: Tensor, layout: Layout, parallel: ParallelContext) -> Tensor:
+    def forward(ctx: Any, side_tensor: Tensor, layout: Layout, parallel: ParallelContext) -> Tensor:
         ctx.layout, ctx.parallel = layout, parallel
-        return move(layout.forward, rider, parallel, backward=False)
+        return move(layout.forward, side_tensor, parallel, backward=False)
 
     @staticmethod
     @first_order_only

@@ -23,7 +23,7 @@ from mc2.backends.pieces import Piece, piece_of
 from mc2.core.call import GATHER, REFERENCE, ParallelContext
 from mc2.ops import dispatch
 from mc2.ops.operands import Group, checked_operands, parallel_context
-from mc2.ops.operations import as_matrix, move, moving, step_call
+from mc2.ops.operations import as_matrix, move, moving, transfer_call
 from mc2.ops.unfused import Unfused
 
 # The most logits in a block.
@@ -81,7 +81,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         label = labels.reshape(-1, 1).long() - parallel.group.rank() * len(weight)
         step = _Step(w, label, words, for_input)
         if gathers:
-            call, _ = step_call(GATHER, "cross_entropy", x.shape, x, parallel, n=w.shape[1], keep_gathered=trains)
+            call, _ = transfer_call(GATHER, "cross_entropy", x.shape, x, parallel, n=w.shape[1], keep_gathered=trains)
             whole = dispatch.gather(call, parallel, as_matrix(x), step.consume)
         else:
             unfused = Unfused(parallel.layer, parallel.group, len(label), len(w), len(weight), x)
@@ -90,7 +90,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         loss, softmax = _combine(step.statistics, label, parallel)
         ctx.options, ctx.shape, ctx.dtype, ctx.words = options, (*labels.shape, x.shape[-1]), x.dtype, words
         # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
-        ctx.fused_into = weight if options.fusion and trains and weight.is_leaf else None
+        ctx.fused_into = weight if options.accumulate_main_grad and trains and weight.is_leaf else None
         ctx.save_for_backward(weight, whole if trains else None, step.product, *softmax)
         return loss.view(labels.shape).data  # a view could not be changed in place
 

@@ -31,7 +31,7 @@ LOCAL = Layout(None, None)
 class LinearOptions(NamedTuple):
     layout: Layout
     parallel: ParallelContext
-    fusion: bool = False  # add the weight's gradient to its main_grad, if it has one
+    accumulate_main_grad: bool = False  # add the weight's gradient to its main_grad, if it has one
     precision: Precision | None = None
 
 
@@ -40,7 +40,7 @@ def forward(
     w: Tensor,
     bias: Tensor | None,
     options: LinearOptions,
-    riders: Sequence[Tensor],
+    side_tensors: Sequence[Tensor],
     keep_gathered: bool,
     rows: Operand | None = None,
 ) -> Product:
@@ -51,7 +51,7 @@ def forward(
         if precision is None or rows is None
         else (rows, precision.weight(w.t(), x.dtype, layout.forward, False).t())
     )
-    result = product(layout.forward, x, w, parallel, cast=cast, riders=riders, keep_gathered=keep_gathered)
+    result = product(layout.forward, x, w, parallel, cast=cast, side_tensors=side_tensors, keep_gathered=keep_gathered)
     if bias is not None:
         result.out.add_(bias)
     return result
@@ -62,7 +62,7 @@ def backward(
     x: Operand | None,
     weight: Tensor | None,
     options: LinearOptions,
-    riders: Sequence[Tensor] = (),
+    side_tensors: Sequence[Tensor] = (),
     fused_into: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Sequence[Tensor]]:
     """The gradients of the input, the weight and the riders.
@@ -90,21 +90,21 @@ def backward(
         # A sum travels behind the weight's matmul. A gathered gradient is kept for it.
         work: Callable[[], None] | None = for_weight if x is not None and op in (SCATTER, ALL_REDUCE) else None
         if weight is None:
-            riders = [move(op, rider, parallel, backward=True) for rider in riders]
+            side_tensors = [move(op, side_tensor, parallel, backward=True) for side_tensor in side_tensors]
             if x is not None and op == GATHER:
                 gathered = as_matrix(move(op, values_of(rows).view(grad.shape), parallel, backward=True))
         else:
-            grad_input, gathered, riders = product(
+            grad_input, gathered, side_tensors = product(
                 op,
                 grad,
                 weight.to(grad.dtype) if precision is None else weight,
                 parallel,
                 cast=None if precision is None else (rows, precision.weight(weight, grad.dtype, op, True)),
-                riders=riders,
+                side_tensors=side_tensors,
                 keep_gathered=x is not None and op == GATHER,
                 work=work,
                 backward=True,
             )
         if weight is None or work is None:
             for_weight(rows if gathered is None else scaled_like(rows, gathered))
-    return grad_input, grad_weight, riders
+    return grad_input, grad_weight, side_tensors

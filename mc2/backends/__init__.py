@@ -19,12 +19,18 @@ class Transfers(Protocol):
     """A backend that takes any step. The vendor's operators take only a plain matmul, in ``matmul.py``."""
 
     def gather(
-        self, call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, riders: Sequence[Tensor], /
+        self, call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, side_tensors: Sequence[Tensor], /
     ) -> Moved:
         """Every rank's rows of the contiguous ``x``. They are returned only if ``call.keep_gathered``."""
 
     def reduce(
-        self, call: SharedCall, plan: BackendPlan, produce: Produce, riders: Sequence[Tensor], work: OverlappedWork, /
+        self,
+        call: SharedCall,
+        plan: BackendPlan,
+        produce: Produce,
+        side_tensors: Sequence[Tensor],
+        work: OverlappedWork,
+        /,
     ) -> Moved:
         """The sum of what the ranks produce: this rank's rows in a scatter, and all rows in an all-reduce."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mc2.backends import scaled
-from mc2.backends.ascend_limits import vendor
+from mc2.backends.ascend.limits import vendor
 from mc2.backends.matmul import multiply
 from mc2.core.collectives import movable
 from mc2.core.eight_bit import Operand, Quantized, scaled_like, values_of

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mc2.backends import TRANSFERS, ascend, reference, scaled
+from mc2.backends import TRANSFERS, reference, scaled
+from mc2.backends.ascend import operators
 from mc2.backends.pieces import Piece
 from mc2.core.call import GATHER, REFERENCE, BackendPlan, OverlappedWork, SharedCall
 from mc2.core.eight_bit import Operand, Quantized, scaled_like, values_of
@@ -16,7 +17,7 @@ from mc2.core.ranges import phase
 class Product(NamedTuple):
     out: Tensor
     gathered: Tensor | None  # the input, if the call keeps it
-    riders: Sequence[Tensor]
+    side_tensors: Sequence[Tensor]
 
 
 def multiply(x: Operand, w: Operand, out: Tensor) -> Tensor:
@@ -28,33 +29,33 @@ def multiply(x: Operand, w: Operand, out: Tensor) -> Tensor:
 
 
 def run(
-    call: SharedCall, plan: BackendPlan, x: Operand, w: Operand, riders: Sequence[Tensor], work: OverlappedWork
+    call: SharedCall, plan: BackendPlan, x: Operand, w: Operand, side_tensors: Sequence[Tensor], work: OverlappedWork
 ) -> Product:
     """``x`` is a contiguous matrix, and ``w`` has any strides."""
     if plan.backend == "ascend":
         # The riders have arrived before the operator starts, so it never shares its communicator.
-        riders = riders and [reference.move(call, rider) for rider in riders]
-        return Product(*ascend.run(call, x, w), riders)
+        side_tensors = side_tensors and [reference.move(call, side_tensor) for side_tensor in side_tensors]
+        return Product(*operators.run(call, x, w), side_tensors)
     transfers = TRANSFERS[plan.backend]
     by_kernel = isinstance(w, Quantized) and plan != REFERENCE and scaled.takes(x, w, call.dtype)
     matrix = scaled.laid_out(w) if by_kernel else w.to(call.dtype)  # type: ignore[arg-type]
     if call.op != GATHER:
         whole = x if by_kernel else x.to(call.dtype)
         summed = transfers.reduce(
-            call, plan, lambda piece, out: multiply(_read(piece, whole), matrix, out), riders, work
+            call, plan, lambda piece, out: multiply(_read(piece, whole), matrix, out), side_tensors, work
         )
         assert summed.rows is not None
-        return Product(summed.rows, None, summed.riders)
+        return Product(summed.rows, None, summed.side_tensors)
 
     out = call.new_rows(call.rows)
     scales = [x.scale] if isinstance(x, Quantized) and not x.is_per_tensor else []
 
-    def consume(piece: Piece, rows: Tensor, rider_rows: Sequence[Tensor]) -> None:
-        operand = Quantized(rows, rider_rows[0]) if scales else scaled_like(x, rows)
+    def consume(piece: Piece, rows: Tensor, side_rows: Sequence[Tensor]) -> None:
+        operand = Quantized(rows, side_rows[0]) if scales else scaled_like(x, rows)
         piece.write(out, lambda place: multiply(operand, matrix, place))
 
-    moved = transfers.gather(call, plan, values_of(x), consume, [*scales, *riders])
-    return Product(out, moved.rows, moved.riders[len(scales) :])
+    moved = transfers.gather(call, plan, values_of(x), consume, [*scales, *side_tensors])
+    return Product(out, moved.rows, moved.side_tensors[len(scales) :])
 
 
 def _read(piece: Piece, x: Operand) -> Operand:

@@ -47,7 +47,7 @@ Produce = Callable[[Piece, Tensor], object]
 
 class Moved(NamedTuple):
     rows: Tensor | None
-    riders: Sequence[Tensor]
+    side_tensors: Sequence[Tensor]
 
 
 class Round(NamedTuple):

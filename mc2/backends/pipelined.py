@@ -18,28 +18,30 @@ from mc2.backends.pieces import Consume, Moved, Piece, Produce, Round, bounds, p
 from mc2.core.call import ALL_REDUCE, GATHER, BackendPlan, OverlappedWork, SharedCall
 
 
-def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, riders: Sequence[Tensor]) -> Moved:
+def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, side_tensors: Sequence[Tensor]) -> Moved:
     rounds = schedules.rounds(call, plan, call.shards)
     kept = x.new_empty(call.rows, x.shape[1]) if call.keep_gathered else None
     with schedules.exchange(call, plan) as exchange:
-        riding = [start(call, exchange, rider) for rider in riders]
+        side_waits = [start(call, exchange, side_tensor) for side_tensor in side_tensors]
         arriving = deque(_start_gather(exchange, round_, x[round_.own], kept) for round_ in rounds)
         if not rounds[0].with_own:
             own = _own_piece(call.shards, call.group.rank())
-            consume(own, x, riders)
+            consume(own, x, side_tensors)
             if kept is not None:
                 own.copy(kept, x)
-        riders = [wait() for wait in riding]
+        side_tensors = [wait() for wait in side_waits]
         for round_ in rounds:
-            consume(round_.piece, arriving.popleft()(), [round_.piece.read(rider) for rider in riders])
-    return Moved(kept, riders)
+            consume(
+                round_.piece, arriving.popleft()(), [round_.piece.read(side_tensor) for side_tensor in side_tensors]
+            )
+    return Moved(kept, side_tensors)
 
 
 def reduce(
-    call: SharedCall, plan: BackendPlan, produce: Produce, riders: Sequence[Tensor], work: OverlappedWork
+    call: SharedCall, plan: BackendPlan, produce: Produce, side_tensors: Sequence[Tensor], work: OverlappedWork
 ) -> Moved:
     with schedules.exchange(call, plan) as exchange:
-        riding = [start(call, exchange, rider) for rider in riders]
+        side_waits = [start(call, exchange, side_tensor) for side_tensor in side_tensors]
         if call.op != ALL_REDUCE:
             out, waits = _scatter(call, plan, produce, exchange)
         else:
@@ -48,10 +50,10 @@ def reduce(
             )
         if work:
             work()
-        riders = [wait() for wait in riding]
+        side_tensors = [wait() for wait in side_waits]
         while waits:
             waits.pop(0)()  # which frees its round's memory
-    return Moved(out, riders)
+    return Moved(out, side_tensors)
 
 
 def start(call: SharedCall, exchange: Exchange, x: Tensor) -> Wait:

@@ -11,21 +11,21 @@ from mc2.core import collectives
 from mc2.core.call import GATHER, SCATTER, BackendPlan, OverlappedWork, SharedCall
 
 
-def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, riders: Sequence[Tensor]) -> Moved:
-    riders, rows = [move(call, rider) for rider in riders], move(call, x)
-    consume(piece_of((0, call.rows)), rows, riders)
-    return Moved(rows if call.keep_gathered else None, riders)
+def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, side_tensors: Sequence[Tensor]) -> Moved:
+    side_tensors, rows = [move(call, side_tensor) for side_tensor in side_tensors], move(call, x)
+    consume(piece_of((0, call.rows)), rows, side_tensors)
+    return Moved(rows if call.keep_gathered else None, side_tensors)
 
 
 def reduce(
-    call: SharedCall, plan: BackendPlan, produce: Produce, riders: Sequence[Tensor], work: OverlappedWork
+    call: SharedCall, plan: BackendPlan, produce: Produce, side_tensors: Sequence[Tensor], work: OverlappedWork
 ) -> Moved:
-    riders = [move(call, rider) for rider in riders]
+    side_tensors = [move(call, side_tensor) for side_tensor in side_tensors]
     produce(piece_of((0, call.rows)), terms := call.new_rows(call.rows))
     out = move(call, terms, may_overwrite=True)
     if work:
         work()
-    return Moved(out, riders)
+    return Moved(out, side_tensors)
 
 
 def move(call: SharedCall, x: Tensor, may_overwrite: bool = False) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mc2.backends.ascend_limits import A2, A3, ASCEND_950, soc_family, vendor
+from mc2.backends.ascend.limits import A2, A3, ASCEND_950, soc_family, vendor
 from mc2.core import eight_bit
 from mc2.core.config import current_settings
 from mc2.core.eight_bit import Operand, Quantized

@@ -43,7 +43,7 @@ def can_send_directly(call: SharedCall) -> bool:
 def plan_for(call: SharedCall, settings: Settings) -> BackendPlan:
     """The settings where they are given, and otherwise the device and the shape."""
     schedule = settings.schedule
-    if not call.step or schedule == "serial":
+    if not call.compute or schedule == "serial":
         return BackendPlan("pipelined", "serial")
     if settings.leaves_plan_to_mc2 and call.device.type == "cpu" and _rows_cut(call) < _CPU_PIECE_ROWS:
         return BackendPlan("pipelined", "serial")
@@ -75,7 +75,7 @@ def why_exposed(call: SharedCall, plan: BackendPlan, settings: Settings) -> str:
         return refusal(call) or "the reference backend overlaps nothing"
     if call.has_overlapped_work:
         return ""
-    if not call.step:
+    if not call.compute:
         return "there is no matmul to hide it behind"
     if plan.chunks > 1 or plan.schedule == "direct" or (plan.schedule == "collective" and call.op != ALL_REDUCE):
         return ""

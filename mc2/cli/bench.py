@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 import mc2
 from mc2.backends import scaled
-from mc2.backends.ascend_limits import LEAST_K
+from mc2.backends.ascend.limits import LEAST_K
 from mc2.bench import gpt, link, loss_case, moe, outputs, results
 from mc2.bench.cases import GEMM, LORA_RANK, MC2, PAIR, TRANSFER, Cases, fused
 from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, Shape, parse_shape

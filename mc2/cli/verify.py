@@ -15,15 +15,15 @@ from torch import Tensor
 
 import mc2
 from mc2.backends import scaled
-from mc2.backends.ascend_limits import LEAST_K
+from mc2.backends.ascend.limits import LEAST_K
 from mc2.bench import gpt
-from mc2.bench.checks import BATCH, CHECKS, FP8, HEAD_SIZE, INT8, Check, Setup
-from mc2.bench.verdicts import FAILED, FELL_BACK, TOLERANCE, judge
 from mc2.cli import ranks
 from mc2.core import devices
 from mc2.core.arguments import add_setting_flags, settings_from
 from mc2.core.files import user_path
 from mc2.core.log import logger
+from mc2.verify.checks import BATCH, CHECKS, FP8, HEAD_SIZE, INT8, Check, Setup
+from mc2.verify.verdicts import FAILED, FELL_BACK, TOLERANCE, judge
 
 _WIDTH = 110
 

@@ -15,7 +15,7 @@ DISPATCH, COMBINE = "all_to_all_matmul", "matmul_all_to_all"  # an MoE's, to the
 
 MATMUL = "matmul"
 EXPERTS = "experts"
-NO_STEP = ""
+NO_COMPUTE = ""
 
 OverlappedWork = Callable[[], None] | None
 """Other work, such as a weight gradient, to run once while a transfer is in flight."""
@@ -42,10 +42,10 @@ class SharedCall(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     group: ProcessGroup
-    step: str = MATMUL  # what is done to each piece
+    compute: str = MATMUL  # what is done to each piece
     quantized: torch.dtype | None = None  # the eight-bit dtype of the rows, or else of the weight
     per_tensor: bool = False  # whether each of the two has a single scale, as in FP8 training
-    rider_widths: tuple[int, ...] = ()
+    side_widths: tuple[int, ...] = ()
     keep_gathered: bool = False
     has_overlapped_work: bool = False
     is_backward: bool = False
@@ -54,7 +54,7 @@ class SharedCall(NamedTuple):
     @property
     def name(self) -> str:
         """Such as all_gather_matmul, or all_gather for the bare transfer."""
-        return self.op.replace(MATMUL, self.step).strip("_")
+        return self.op.replace(MATMUL, self.compute).strip("_")
 
     @property
     def rows(self) -> int:
@@ -85,7 +85,7 @@ class SharedCall(NamedTuple):
         return torch.empty(count, self.n, dtype=self.dtype, device=self.device)
 
     def describe(self) -> str:
-        shape = f"{self.rows}x{self.k}" + (f"x{self.n}" if self.step else "")
+        shape = f"{self.rows}x{self.k}" + (f"x{self.n}" if self.compute else "")
         return f"{self.name} {shape} {self.precision} on {len(self.shards)} ranks"
 
 

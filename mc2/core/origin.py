@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from mc2.core.modules import home_of
+from mc2.core.modules import defining_module
 
 _OWN = {"megatron", "torch", "mc2", *sys.stdlib_module_names}  # all but the first only wrap it
 
@@ -17,7 +17,7 @@ def replaced_by(*code: Any, known: tuple[str, ...] = ()) -> str | None:
     """
     for function in _functions(*code):
         while function is not None:
-            home = home_of(function)
+            home = defining_module(function)
             if home.partition(".")[0] not in _OWN and not home.startswith(known):
                 return home or "another package"
             function = getattr(function, "__wrapped__", None)

@@ -127,13 +127,13 @@ class Checkpoint:
                     raise ValueError(f"it has {name} in both {stored[name][0]} and {header[0]}. Save it again.")
             is_tied = self.architecture.gpt["share_embeddings_and_output_weights"]
             places = {}
-            for fusion in self.table.values():
-                for module in fusion.rows:
-                    for tensor in ("weight", "bias") if fusion.has_bias else ("weight",):
-                        key, shape = f"{module}.{tensor}", fusion.shape(tensor, module)
+            for mapping in self.table.values():
+                for module in mapping.rows:
+                    for tensor in ("weight", "bias") if mapping.has_bias else ("weight",):
+                        key, shape = f"{module}.{tensor}", mapping.shape(tensor, module)
                         names = [key, renamed(key), *([_HEAD] if is_tied and key == _EMBEDDING else [])]
-                        if (stack := stack_of(fusion, module)) and stack.name in stored:
-                            shape = (self.architecture.config["num_moe_experts"], *fusion.shape())
+                        if (stack := stack_of(mapping, module)) and stack.name in stored:
+                            shape = (self.architecture.config["num_moe_experts"], *mapping.shape())
                             place = _place(stored, [stack.name], shape)
                             places[key] = place._replace(expert=(stack.expert,), first_row=stack.first_row)
                         else:

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from mc2.hf import attention
 from mc2.hf.architecture import NEUTRAL, Architecture
 from mc2.hf.checkpoint import Checkpoint, Reader
-from mc2.hf.names import EMBEDDING, OUTPUT, Fusion, in_local_spec
+from mc2.hf.names import EMBEDDING, OUTPUT, WeightMapping, in_local_spec
 from mc2.layers.model_layers import Model, chunks_of, named_modules
 from mc2.layers.vocabulary import PaddingMask, PadTokenMask, smooth_over_words_only
 
@@ -38,12 +38,12 @@ def fill(model: Model, checkpoint: Checkpoint, *, weights: bool = True) -> None:
         _check_shards(gpt, shards, checkpoint)
         reader = Reader(checkpoint) if weights else None
         for shard in shards:
-            fusion = checkpoint.table[shard.module]
-            if shard.name == "bias" and not fusion.has_bias:  # Megatron has one switch for all of a layer's biases
+            mapping = checkpoint.table[shard.module]
+            if shard.name == "bias" and not mapping.has_bias:  # Megatron has one switch for all of a layer's biases
                 shard.tensor.zero_().requires_grad_(False)
             elif reader:
-                _read_into(shard, fusion, reader)
-            _tag_as_split(shard, fusion)
+                _read_into(shard, mapping, reader)
+            _tag_as_split(shard, mapping)
         for hook in vars(gpt).get("mc2_hooks", ()):  # from before a subclass rebuilt some of the layers
             hook.remove()
         gpt.mc2_hooks = [*attention.adapt(gpt, checkpoint.architecture), *_watch_tokens(gpt, checkpoint.architecture)]
@@ -123,17 +123,17 @@ def _ungrouped(module: Any, linear: str | None, name: str, count: int, config: A
 
 def _check_shards(gpt: Any, shards: list[_Shard], checkpoint: Checkpoint) -> None:
     for shard in shards:
-        key, fusion = f"{shard.module}.{shard.name}", checkpoint.table.get(shard.module)
-        if fusion is None or shard.name not in ("weight", "bias"):
+        key, mapping = f"{shard.module}.{shard.name}", checkpoint.table.get(shard.module)
+        if mapping is None or shard.name not in ("weight", "bias"):
             raise ValueError(f"mc2: the model has {key}, and {checkpoint.name} has nothing to put there.")
         if shard.tensor.is_meta or shard.tensor.itemsize == 1:
             raise ValueError(f"mc2: {key} is quantized or on the meta device, so it cannot take {checkpoint.name}'s.")
-        shape, dim = list(shard.tensor.shape), _split_dim(shard, fusion)
+        shape, dim = list(shard.tensor.shape), _split_dim(shard, mapping)
         if dim is not None:
-            shape[dim] *= _position(shard, fusion)[1]
+            shape[dim] *= _position(shard, mapping)[1]
         if shard.module in (EMBEDDING, OUTPUT):
-            shape[0] = min(shape[0], fusion.shape()[0])
-        _check_equal(f"the shape of {key}", tuple(shape), fusion.shape(shard.name), checkpoint)
+            shape[0] = min(shape[0], mapping.shape()[0])
+        _check_equal(f"the shape of {key}", tuple(shape), mapping.shape(shard.name), checkpoint)
     # A spec can leave out what the config asks for, such as the norms of the queries and keys.
     held, numbers = {shard.module for shard in shards}, {str(layer.layer_number - 1) for layer in gpt.decoder.layers}
     for module in checkpoint.table.keys() - held:
@@ -141,33 +141,33 @@ def _check_shards(gpt: Any, shards: list[_Shard], checkpoint: Checkpoint) -> Non
             raise ValueError(f"mc2: {checkpoint.name} needs {module}, which the model's layer spec lacks.")
 
 
-def _split_dim(shard: _Shard, fusion: Fusion) -> int | None:
-    return None if shard.name == "bias" and fusion.split == 1 else fusion.split
+def _split_dim(shard: _Shard, mapping: WeightMapping) -> int | None:
+    return None if shard.name == "bias" and mapping.split == 1 else mapping.split
 
 
-def _position(shard: _Shard, fusion: Fusion) -> tuple[int, int]:
+def _position(shard: _Shard, mapping: WeightMapping) -> tuple[int, int]:
     """This rank's number among those that split the tensor, and their count."""
     from megatron.core import parallel_state
 
     if ".experts." not in shard.module:
         group = getattr(shard.owner, "tp_group", None) or parallel_state.get_tensor_model_parallel_group()
-    elif shard.tensor.shape == fusion.shape(shard.name):  # MindSpeed can give a tensor-parallel rank whole experts
+    elif shard.tensor.shape == mapping.shape(shard.name):  # MindSpeed can give a tensor-parallel rank whole experts
         return 0, 1
     else:
         group = parallel_state.get_expert_tensor_parallel_group()
     return group.rank(), group.size()
 
 
-def _read_into(shard: _Shard, fusion: Fusion, reader: Reader) -> None:
-    tensor, dim = shard.tensor, _split_dim(shard, fusion)
-    rank = 0 if dim is None else _position(shard, fusion)[0]
+def _read_into(shard: _Shard, mapping: WeightMapping, reader: Reader) -> None:
+    tensor, dim = shard.tensor, _split_dim(shard, mapping)
+    rank = 0 if dim is None else _position(shard, mapping)[0]
     columns = [slice(rank * tensor.shape[1], (rank + 1) * tensor.shape[1])] if dim == 1 else []
-    length, first = len(tensor) // (1 + fusion.is_gated), rank * (dim == 0)
+    length, first = len(tensor) // (1 + mapping.is_gated), rank * (dim == 0)
     rows = slice(first * length, (first + 1) * length)
     at = 0
     # A gated layer's shard is its part of the gate, then its part of the other half.
     for module, run in (
-        [(half, rows) for half in fusion.rows] if fusion.is_gated else fusion.runs(rows.start, rows.stop)
+        [(half, rows) for half in mapping.rows] if mapping.is_gated else mapping.runs(rows.start, rows.stop)
     ):
         part = reader.read(f"{module}.{shard.name}", run, *columns)
         tensor[at : at + len(part)].copy_(part)
@@ -175,7 +175,7 @@ def _read_into(shard: _Shard, fusion: Fusion, reader: Reader) -> None:
     tensor[at:].zero_()  # the vocabulary's padding
 
 
-def _tag_as_split(shard: _Shard, fusion: Fusion) -> None:
+def _tag_as_split(shard: _Shard, mapping: WeightMapping) -> None:
     """Megatron tags a weight only as it initializes it. Untagged, just one rank's part counts in the gradient norm."""
-    if (dim := _split_dim(shard, fusion)) is not None and not hasattr(shard.tensor, "tensor_model_parallel"):
-        vars(shard.tensor).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1 + fusion.is_gated)
+    if (dim := _split_dim(shard, mapping)) is not None and not hasattr(shard.tensor, "tensor_model_parallel"):
+        vars(shard.tensor).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1 + mapping.is_gated)

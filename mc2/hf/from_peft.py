@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mc2.hf.checkpoint import Checkpoint, Reader, read_json
 from mc2.hf.folders import NOTES
-from mc2.hf.names import EMBEDDING, Fusion, renamed, stack_of
+from mc2.hf.names import EMBEDDING, WeightMapping, renamed, stack_of
 from mc2.hf.to_peft import CONFIG, NOTES_VERSION, PREFIX, WEIGHTS
 from mc2.hf.trained import samples_of
 from mc2.lora import adapter_file, fingerprints
@@ -51,7 +51,7 @@ def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tenso
         factors = _take_factors(stored, config, checkpoint)
         _check_targets(set(factors), config, checkpoint)
         scale = _scale(config, config["r"], config["lora_alpha"])
-        fused = {name: pair for name, fusion in checkpoint.table.items() if (pair := _fused(fusion, factors, scale))}
+        fused = {name: pair for name, mapping in checkpoint.table.items() if (pair := _fused(mapping, factors, scale))}
         tensors = _take_whole(stored, checkpoint)
         if stored:
             raise ValueError(f"it has {min(stored)}, and {checkpoint.name} has no place for that.")
@@ -173,13 +173,13 @@ def _rank_and_scale(config: dict[str, Any], name: str) -> tuple[int, float]:
 def _take_factors(stored: dict[str, Tensor], config: dict[str, Any], checkpoint: Checkpoint) -> dict[str, _Factors]:
     """Those of each linear, by the table's name for it. They leave ``stored``."""
     factors, used, experts = {}, set(), checkpoint.architecture.config["num_moe_experts"]
-    for fusion in checkpoint.table.values():
-        if fusion.split is None or "model.embed_tokens" in fusion.rows:
+    for mapping in checkpoint.table.values():
+        if mapping.split is None or "model.embed_tokens" in mapping.rows:
             continue
-        for module, rows in fusion.rows.items():
-            if stack := stack_of(fusion, module):
+        for module, rows in mapping.rows.items():
+            if stack := stack_of(mapping, module):
                 # peft wraps the experts once for each stack, so only the shapes tell whose factors are whose.
-                outer, sides = stack.name.rpartition(".")[0], fusion.shape()
+                outer, sides = stack.name.rpartition(".")[0], mapping.shape()
                 owners = [x for x in (outer, f"{outer}.base_layer") if _sides(stored, x) in (sides, sides[::-1])]
                 for owner in owners[:1]:
                     rank, scale = _rank_and_scale(config, stack.name)
@@ -192,7 +192,7 @@ def _take_factors(stored: dict[str, Tensor], config: dict[str, Any], checkpoint:
                     used.add(owner)
             if any(f"{renamed(module)}.lora_{letter}.weight" in stored for letter in "AB"):
                 rank, scale = _rank_and_scale(config, module)
-                pair = _pair(stored, renamed(module), rank, fusion.shape(module=module), checkpoint.name)
+                pair = _pair(stored, renamed(module), rank, mapping.shape(module=module), checkpoint.name)
                 factors[module] = _Factors(*pair, scale)
                 used.add(renamed(module))
     for owner in used:
@@ -215,9 +215,9 @@ def _transposes_stacks(config: dict[str, Any]) -> bool:
 
 def _check_targets(adapted: set[str], config: dict[str, Any], checkpoint: Checkpoint) -> None:
     """peft goes by the config: it drops the factors of other modules, and makes up any that are missing."""
-    for fusion in checkpoint.table.values():
-        for module in fusion.rows if fusion.split is not None and "model.embed_tokens" not in fusion.rows else ():
-            stack = stack_of(fusion, module)
+    for mapping in checkpoint.table.values():
+        for module in mapping.rows if mapping.split is not None and "model.embed_tokens" not in mapping.rows else ():
+            stack = stack_of(mapping, module)
             is_stack_targeted = stack and _named(config.get("target_parameters"), stack.name)
             is_targeted = is_stack_targeted or _is_targeted(module, config)
             if module in adapted and not is_targeted:
@@ -266,21 +266,21 @@ def _pair(stored: dict[str, Tensor], owner: str, rank: int, sides: tuple[int, ..
     return a, b
 
 
-def _fused(fusion: Fusion, factors: dict[str, _Factors], scale: float) -> tuple[Tensor, Tensor] | None:
+def _fused(mapping: WeightMapping, factors: dict[str, _Factors], scale: float) -> tuple[Tensor, Tensor] | None:
     """The distinct ``A`` factors one below the other, and each ``B`` in the columns of its own."""
-    found = {module: factors[module] for module in fusion.rows if module in factors}
+    found = {module: factors[module] for module in mapping.rows if module in factors}
     if not any(x.a.any() or x.b.any() for x in found.values()):
         return None
     distinct: list[Tensor] = []
     for x in found.values():
         distinct += [] if any(torch.equal(x.a, a) for a in distinct) else [x.a]
     blocks = []
-    for module, rows in fusion.rows.items():
+    for module, rows in mapping.rows.items():
         blocks.append(block := torch.zeros(rows, sum(map(len, distinct))))
         for a, columns in zip(distinct, block.split([len(a) for a in distinct], 1), strict=True):
             if module in found and torch.equal(found[module].a, a):
                 columns.copy_(found[module].b.float() * (found[module].scale / scale))
-    return torch.cat(distinct).float(), fusion.joined(blocks)
+    return torch.cat(distinct).float(), mapping.joined(blocks)
 
 
 def _take_whole(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -292,9 +292,9 @@ def _take_whole(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, 
     is_tied = checkpoint.architecture.gpt["share_embeddings_and_output_weights"]
     head = stored.pop("lm_head.weight", None) if is_tied else None
     reader, whole = Reader(checkpoint), {}
-    for name, fusion in checkpoint.table.items():
-        for tensor in ("weight", "bias") if fusion.has_bias else ("weight",):
-            keys = {f"{module}.{tensor}": rows for module, rows in fusion.rows.items()}
+    for name, mapping in checkpoint.table.items():
+        for tensor in ("weight", "bias") if mapping.has_bias else ("weight",):
+            keys = {f"{module}.{tensor}": rows for module, rows in mapping.rows.items()}
             if not any(renamed(key) in stored for key in keys) and not (name == EMBEDDING and head is not None):
                 continue
             base = [reader.read(key, slice(0, rows)).float() for key, rows in keys.items()]
@@ -306,7 +306,7 @@ def _take_whole(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, 
             if is_tied and name == EMBEDDING and not torch.equal(new[0], base[0] if head is None else head.float()):
                 raise ValueError("it trained the embedding and the output layer apart, and the model ties them.")
             if not all(map(torch.equal, base, new)):
-                whole[f"{name}.{tensor}"] = fusion.joined(new)
+                whole[f"{name}.{tensor}"] = mapping.joined(new)
     return whole
 
 

@@ -16,7 +16,7 @@ _INSIDE_A_LINEAR = {  # where TransformerEngine's spec and mc2's keep a norm
 }
 
 
-class Fusion(NamedTuple):
+class WeightMapping(NamedTuple):
     """One of Megatron's modules, unsplit, as the rows of Hugging Face's."""
 
     rows: dict[str, int]  # of each of their modules
@@ -52,43 +52,43 @@ class Fusion(NamedTuple):
         return {module: part.flatten(0, 1) for module, part in zip(self.rows, parts, strict=True)}
 
 
-def table_of(architecture: Architecture) -> dict[str, Fusion]:
+def table_of(architecture: Architecture) -> dict[str, WeightMapping]:
     """By the local spec's names, with layers and experts numbered across all ranks."""
     config, words = architecture.config, architecture.gpt["vocab_size"]
     hidden, is_tied = config["hidden_size"], architecture.gpt["share_embeddings_and_output_weights"]
     table = {
-        EMBEDDING: Fusion({"model.embed_tokens": words}, hidden, 0),
-        OUTPUT: Fusion({"model.embed_tokens" if is_tied else "lm_head": words}, hidden, 0),
-        "decoder.final_layernorm": Fusion({"model.norm": hidden}),
+        EMBEDDING: WeightMapping({"model.embed_tokens": words}, hidden, 0),
+        OUTPUT: WeightMapping({"model.embed_tokens" if is_tied else "lm_head": words}, hidden, 0),
+        "decoder.final_layernorm": WeightMapping({"model.norm": hidden}),
     }
     for layer, is_sparse in enumerate(architecture.is_sparse):
-        for name, fusion in _layer(architecture, is_sparse):
-            rows = {f"model.layers.{layer}.{module}": count for module, count in fusion.rows.items()}
-            table[f"decoder.layers.{layer}.{name}"] = fusion._replace(rows=rows)
+        for name, mapping in _layer(architecture, is_sparse):
+            rows = {f"model.layers.{layer}.{module}": count for module, count in mapping.rows.items()}
+            table[f"decoder.layers.{layer}.{name}"] = mapping._replace(rows=rows)
     return table
 
 
-def _layer(architecture: Architecture, is_sparse: bool) -> Iterator[tuple[str, Fusion]]:
+def _layer(architecture: Architecture, is_sparse: bool) -> Iterator[tuple[str, WeightMapping]]:
     config, family, bias = architecture.config, architecture.family, architecture.attention_bias
     hidden, head, groups = config["hidden_size"], config["kv_channels"], config["num_query_groups"]
     queries, keys = head * config["num_attention_heads"], head * groups
     qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    yield "input_layernorm", Fusion({"input_layernorm": hidden})
-    yield "self_attention.linear_qkv", Fusion(qkv, hidden, 0, bias or family.qkv_bias, groups)
-    yield "self_attention.linear_proj", Fusion({"self_attn.o_proj": hidden}, queries, 1, bias)
+    yield "input_layernorm", WeightMapping({"input_layernorm": hidden})
+    yield "self_attention.linear_qkv", WeightMapping(qkv, hidden, 0, bias or family.qkv_bias, groups)
+    yield "self_attention.linear_proj", WeightMapping({"self_attn.o_proj": hidden}, queries, 1, bias)
     for kind in "qk" if family.qk_norm else "":
-        yield f"self_attention.{kind}_layernorm", Fusion({f"self_attn.{kind}_norm": head})
-    yield "pre_mlp_layernorm", Fusion({"post_attention_layernorm": hidden})
+        yield f"self_attention.{kind}_layernorm", WeightMapping({f"self_attn.{kind}_norm": head})
+    yield "pre_mlp_layernorm", WeightMapping({"post_attention_layernorm": hidden})
 
-    def mlp(ours: str, theirs: str, linears: Sequence[str], width: int) -> Iterator[tuple[str, Fusion]]:
+    def mlp(ours: str, theirs: str, linears: Sequence[str], width: int) -> Iterator[tuple[str, WeightMapping]]:
         gate, up, down = (f"{theirs}.{linear}" for linear in linears)
-        yield f"{ours}.linear_fc1", Fusion({gate: width, up: width}, hidden, 0, architecture.mlp_bias)
-        yield f"{ours}.linear_fc2", Fusion({down: hidden}, width, 1, architecture.mlp_bias)
+        yield f"{ours}.linear_fc1", WeightMapping({gate: width, up: width}, hidden, 0, architecture.mlp_bias)
+        yield f"{ours}.linear_fc2", WeightMapping({down: hidden}, width, 1, architecture.mlp_bias)
 
     if not is_sparse:
         yield from mlp("mlp", "mlp", ("gate_proj", "up_proj", "down_proj"), config["ffn_hidden_size"])
         return
-    yield "mlp.router", Fusion({f"{family.moe}.gate": config["num_moe_experts"]}, hidden)
+    yield "mlp.router", WeightMapping({f"{family.moe}.gate": config["num_moe_experts"]}, hidden)
     for i in range(config["num_moe_experts"]):
         names = f"mlp.experts.local_experts.{i}", f"{family.moe}.experts.{i}"
         yield from mlp(*names, family.expert_linears, config["moe_ffn_hidden_size"])
@@ -110,11 +110,11 @@ class Stack(NamedTuple):
     first_row: int
 
 
-def stack_of(fusion: Fusion, module: str) -> Stack | None:
+def stack_of(mapping: WeightMapping, module: str) -> Stack | None:
     if not (found := re.fullmatch(r"(model\.layers\.\d+)\.\w+\.experts\.(\d+)\.\w+", module)):
         return None
-    name = f"{found[1]}.mlp.experts.{'gate_up_proj' if fusion.is_gated else 'down_proj'}"
-    return Stack(name, int(found[2]), list(fusion.rows).index(module) * fusion.rows[module])
+    name = f"{found[1]}.mlp.experts.{'gate_up_proj' if mapping.is_gated else 'down_proj'}"
+    return Stack(name, int(found[2]), list(mapping.rows).index(module) * mapping.rows[module])
 
 
 def renamed(name: str) -> str:

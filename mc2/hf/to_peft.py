@@ -70,9 +70,9 @@ def _targets(trained: Trained, checkpoint: Checkpoint) -> tuple[list[str], dict[
     """
     factors, rank = dict(trained.factors), trained.options.rank
     alike: dict[str, dict[str, tuple[int, ...]]] = {}
-    for fusion in checkpoint.table.values():
-        for module in fusion.rows:
-            alike.setdefault(module.rpartition(".")[2], {})[module] = fusion.shape(module=module)
+    for mapping in checkpoint.table.values():
+        for module in mapping.rows:
+            alike.setdefault(module.rpartition(".")[2], {})[module] = mapping.shape(module=module)
     targets, like = [], next(iter(factors.values()))[0]
     on_experts = any(".experts." in module for module in factors)
     for name, shapes in alike.items():

@@ -26,26 +26,26 @@ def unfused(options: Options, stored: dict[str, Tensor], base: Fingerprints, che
     trained = Trained(options, {}, {}, {}, base)
     for key, tensor in stored.items():
         module, name = in_local_spec(key)
-        fusion = checkpoint.table.get(module)
+        mapping = checkpoint.table.get(module)
         is_other_head = module == OUTPUT and name == "weight" and len(tensor) == 1
-        if is_other_head or not (fusion or module.startswith("decoder.layers.")):
+        if is_other_head or not (mapping or module.startswith("decoder.layers.")):
             raise ValueError(
                 f"{key} was trained, and is no part of a causal language model such as {checkpoint.name}, so an "
                 "export has no place for it. mc2.lora.save and mc2.lora.load keep it. For an export without it, give "
                 "a plain GPTModel: take the head off, and put back its own output layer."
             )
         if module == OUTPUT and checkpoint.architecture.gpt["share_embeddings_and_output_weights"]:
-            fusion = None  # a change to it would reach the embedding too
-        if fusion is None or (name == "bias" and not fusion.has_bias):
+            mapping = None  # a change to it would reach the embedding too
+        if mapping is None or (name == "bias" and not mapping.has_bias):
             raise ValueError(f"the adapter has {key}, which {checkpoint.name} lacks. Name the base that it is for.")
         shapes = {
-            "weight": fusion.shape(),
-            "bias": fusion.shape("bias"),
-            "lora_A": (options.rank, fusion.columns),
-            "lora_B": (fusion.shape()[0], options.rank),
+            "weight": mapping.shape(),
+            "bias": mapping.shape("bias"),
+            "lora_A": (options.rank, mapping.columns),
+            "lora_B": (mapping.shape()[0], options.rank),
         }
         if module in (EMBEDDING, OUTPUT) and name in ("weight", "lora_B"):
-            tensor = tensor[: fusion.shape()[0]]  # without the vocabulary's padding
+            tensor = tensor[: mapping.shape()[0]]  # without the vocabulary's padding
         if name != "base_sample" and tensor.shape != shapes.get(name):
             raise ValueError(
                 f"the adapter has {key} as {tuple(tensor.shape)}, and {checkpoint.name} needs {shapes.get(name)}. "
@@ -54,9 +54,9 @@ def unfused(options: Options, stored: dict[str, Tensor], base: Fingerprints, che
         if name == "base_sample":
             trained.samples[key] = tensor
         elif name == "lora_B":
-            trained.factors.update({x: (stored[f"{module}.lora_A"], b) for x, b in fusion.parted(tensor).items()})
+            trained.factors.update({x: (stored[f"{module}.lora_A"], b) for x, b in mapping.parted(tensor).items()})
         elif name != "lora_A":
-            trained.tensors.update({f"{x}.{name}": part for x, part in fusion.parted(tensor).items()})
+            trained.tensors.update({f"{x}.{name}": part for x, part in mapping.parted(tensor).items()})
     return trained
 
 
@@ -64,12 +64,12 @@ def samples_of(checkpoint: Checkpoint, modules: list[str]) -> list[base_check.Sa
     """As ``base_check.sample`` would take them from the loaded model."""
     reader, samples = Reader(checkpoint), []
     for module in modules:
-        fusion = checkpoint.table[module]
-        first = next(iter(fusion.rows))
-        rows, columns = (1, base_check.SIZE) if fusion.split == 0 else (base_check.SIZE, 1)
-        corner = slice(0, min(rows, fusion.rows[first])), slice(0, min(columns, fusion.shape()[1]))
+        mapping = checkpoint.table[module]
+        first = next(iter(mapping.rows))
+        rows, columns = (1, base_check.SIZE) if mapping.split == 0 else (base_check.SIZE, 1)
+        corner = slice(0, min(rows, mapping.rows[first])), slice(0, min(columns, mapping.shape()[1]))
         values = reader.read(f"{first}.weight", *corner).float().flatten().clone()
-        samples.append(base_check.Sample(module, fusion.split == 0, values))
+        samples.append(base_check.Sample(module, mapping.split == 0, values))
     return samples
 
 
@@ -97,12 +97,12 @@ def differing(base: Fingerprints, checkpoint: Checkpoint) -> str | None:
 
 def _fits(key: str, fingerprint: Fingerprint, checkpoint: Checkpoint) -> bool:
     module, name = in_local_spec(key)
-    fusion = checkpoint.table.get(module)
-    if fusion is None:  # a layer more, or else a frozen head that leaves the logits alone
+    mapping = checkpoint.table.get(module)
+    if mapping is None:  # a layer more, or else a frozen head that leaves the logits alone
         return not module.startswith("decoder.layers.")
-    if fingerprint.words > fusion.shape()[0]:  # another tool padded the vocabulary, with values that nobody knows
+    if fingerprint.words > mapping.shape()[0]:  # another tool padded the vocabulary, with values that nobody knows
         return True
-    if name == "bias" and not fusion.has_bias:  # Megatron has one switch for all of a layer's biases
+    if name == "bias" and not mapping.has_bias:  # Megatron has one switch for all of a layer's biases
         return fingerprint.total == 0
     reader = Reader(checkpoint)  # a new one each time, so that the files do not stay in memory
-    return fingerprint.fits([reader.read(f"{x}.{name}", slice(0, rows)) for x, rows in fusion.rows.items()])
+    return fingerprint.fits([reader.read(f"{x}.{name}", slice(0, rows)) for x, rows in mapping.rows.items()])

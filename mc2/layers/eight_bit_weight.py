@@ -8,11 +8,11 @@ from torch import Tensor
 from mc2.backends import scaled
 from mc2.core.call import GATHER, SCATTER
 from mc2.core.eight_bit import Operand, Quantized
+from mc2.layers.addons import AddOn, AddOnTensor
 from mc2.layers.model_layers import Linear
-from mc2.layers.parts import Part, PartTensor
 
 
-class EightBitWeight(Part):
+class EightBitWeight(AddOn):
     """Backward passes straight through any rounding of the input, and uses the dequantized weight."""
 
     def __init__(self, linear: Linear) -> None:
@@ -20,8 +20,10 @@ class EightBitWeight(Part):
         # A sharded load casts silently. With the kind and the format's version in the key, a mismatch is an error.
         key = f"weight.{'fp8' if linear.layer.weight.is_floating_point() else 'int8'}_v1"
         self.tensors = [
-            PartTensor("weight", int(not linear.is_column), key, keeps_dtype=True),  # Megatron's MLP halves this itself
-            PartTensor(
+            AddOnTensor(
+                "weight", int(not linear.is_column), key, keeps_dtype=True
+            ),  # Megatron's MLP halves this itself
+            AddOnTensor(
                 "weight_scale", 0 if linear.is_column else None, f"{key}_scale", linear.is_gated, keeps_dtype=True
             ),
         ]

@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from mc2.core.config import current_settings
 from mc2.core.log import warn_once
-from mc2.layers import expert_linears, grouped
+from mc2.layers.experts import expert_linears, grouped
 from mc2.layers.hosts import describe, host_of
 
 Model = Module | Sequence[Module]

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 from mc2.core import devices, eight_bit
-from mc2.layers import mindspeed_lora
+from mc2.layers.addons import attach
 from mc2.layers.eight_bit_weight import EightBitWeight
+from mc2.layers.hosts import mindspeed_lora
 from mc2.layers.model_layers import AnyModel, Linear, Model, group_of, parallel_linears, usable_linears
-from mc2.layers.parts import attach
-from mc2.layers.run import parts_of
+from mc2.layers.run import addons_of
 
 
 @torch.no_grad()
@@ -23,7 +23,7 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
     if kind not in eight_bit.KINDS:
         raise ValueError(f"mc2: kind must be one of {', '.join(eight_bit.KINDS)}, not {kind!r}.")
     linears = usable_linears(model, "mc2.quantize", output_layer_will_do=False)
-    unquantized = [linear for linear in linears if parts_of(linear.layer).precision is None]
+    unquantized = [linear for linear in linears if addons_of(linear.layer).precision is None]
     frozen = [linear for linear in unquantized if not linear.layer.weight.requires_grad]
     if linears and not frozen:
         raise ValueError(
@@ -46,7 +46,7 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
 @contextmanager
 def in_full_precision(model: Model) -> Iterator[None]:
     """For loading a full-precision checkpoint: the quantized weights are wide inside the block, but on the CPU."""
-    linears = [linear for linear in parallel_linears(model) if parts_of(linear.layer).precision]
+    linears = [linear for linear in parallel_linears(model) if addons_of(linear.layer).precision]
     kept = [(linear.layer.weight, linear.layer.weight_scale) for linear in linears]
     for linear, (weight, scale) in zip(linears, kept, strict=True):
         wide = eight_bit.Quantized(weight, scale[:, None]).to(linear.layer.config.params_dtype)

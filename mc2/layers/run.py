@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mc2.autograd.linear import Recipe, carry, linear
+from mc2.autograd.linear import Recomputation, carry, linear
 from mc2.autograd.passes import LOCAL, Layout, LinearOptions
 from mc2.autograd.precision import FP8, Precision
 from mc2.core import fp8, patch_state
@@ -27,34 +27,34 @@ class LayerCall(NamedTuple):
     module: Any  # None for a caller that no host knows
     layout: Layout  # of the code that mc2 would replace, which is LOCAL if the transfer comes later
     group: ProcessGroup
-    fusion: bool = False
+    accumulate_main_grad: bool = False
     refusal: str | None = None  # why the call stays with the package's own code
     exposed: str | None = None  # the transfer that then overlaps nothing
     inference: bool = False
 
 
 class LowRankUpdate(Protocol):
-    def down(self, call: LayerCall, x: Tensor, recipe: Recipe | None, /) -> Tensor:
+    def down(self, call: LayerCall, x: Tensor, recomputation: Recomputation | None, /) -> Tensor:
         """A rider for the base's transfer."""
 
-    def up(self, call: LayerCall, out: Tensor, rider: Tensor, /) -> Tensor:
+    def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor, /) -> Tensor:
         """Add the update to ``out``, in place."""
 
 
-class Parts(NamedTuple):
+class AddOns(NamedTuple):
     precision: Precision | None = None
     adapter: LowRankUpdate | None = None
 
 
-NO_PARTS = Parts()
+NO_ADDONS = AddOns()
 
 # A package's forward takes no further argument, so these two pass through it from a caller up the stack.
-_recipe: ContextVar[tuple[Tensor, int, Recipe] | None] = ContextVar("mc2 recipe", default=None)
+_recomputation: ContextVar[tuple[Tensor, int, Recomputation] | None] = ContextVar("mc2 recipe", default=None)
 _left_to_stock: ContextVar[LayerCall | None] = ContextVar("mc2 stock call", default=None)
 
 
-def parts_of(module: Any) -> Any:
-    return NO_PARTS if module is None else vars(module).get("mc2_parts", NO_PARTS)
+def addons_of(module: Any) -> Any:
+    return NO_ADDONS if module is None else vars(module).get("mc2_addons", NO_ADDONS)
 
 
 def run(
@@ -70,11 +70,11 @@ def run(
     ``stock`` is the package's own code, or None if that cannot take the call, as with a weight in another precision.
     ``update`` is another package's adapter, for a layer that has none of mc2's.
     """
-    module, layout, group, fusion, refusal, _, inference = call
+    module, layout, group, accumulate_main_grad, refusal, _, inference = call
     if patch_state.reached is not None:
         patch_state.reached.update((id(module), id(weight)))
-    precision, adapter = parts = parts_of(module)
-    if parts is not NO_PARTS:
+    precision, adapter = addons = addons_of(module)
+    if addons is not NO_ADDONS:
         if weight is module.weight:
             vars(module)["mc2_has_run"] = True
         elif update is None:
@@ -85,16 +85,23 @@ def run(
         adapter = update
     name = "" if module is None else vars(module).get("mc2_name", "")
     parallel = ParallelContext(group, current_settings(), None, name, inference)
-    made = _recipe.get()
-    recipe = made[2] if made is not None and made[0] is x and made[1] == x._version else None
-    rider = None if adapter is None else adapter.down(call, x, recipe)
+    made = _recomputation.get()
+    recomputation = made[2] if made is not None and made[0] is x and made[1] == x._version else None
+    side_tensor = None if adapter is None else adapter.down(call, x, recomputation)
     if refusal is None or stock is None:
         if parallel.settings.precision == "fp8" and precision is None and fp8_rules.covers(module):
             precision = FP8
         if layout is LOCAL:
             _unfused(call, name, x, weight, precision is FP8).record(REFERENCE, refusal or "")
-        options = LinearOptions(layout, parallel, fusion, precision)
-        out, *moved = linear(x, weight, bias, options, riders=() if rider is None else (rider,), recipe=recipe)
+        options = LinearOptions(layout, parallel, accumulate_main_grad, precision)
+        out, *moved = linear(
+            x,
+            weight,
+            bias,
+            options,
+            side_tensors=() if side_tensor is None else (side_tensor,),
+            recomputation=recomputation,
+        )
     else:
         is_counted = refusal is not DISABLED and _left_to_stock.get() is None
         token = _left_to_stock.set(call)
@@ -102,10 +109,10 @@ def run(
             out = _unfused(call, name, x, weight).run(stock, refusal) if is_counted else stock()
         finally:
             _left_to_stock.reset(token)
-        if rider is None:
+        if side_tensor is None:
             return out
         # The package's result may be a view, or saved for backward.
-        out, moved = out.clone(memory_format=torch.contiguous_format), [carry(rider, layout, parallel)]
+        out, moved = out.clone(memory_format=torch.contiguous_format), [carry(side_tensor, layout, parallel)]
     return adapter.up(call, out, *moved) if moved else out
 
 
@@ -137,10 +144,10 @@ def is_running(module: Any) -> bool:
 
 
 @contextmanager
-def remade_by(recipe: Recipe, x: Tensor) -> Iterator[None]:
+def recomputed_by(recomputation: Recomputation, x: Tensor) -> Iterator[None]:
     """A layer that gets this very ``x`` in the block, unchanged, saves the recipe in its place."""
-    token = _recipe.set((x, x._version, recipe))
+    token = _recomputation.set((x, x._version, recomputation))
     try:
         yield
     finally:
-        _recipe.reset(token)
+        _recomputation.reset(token)

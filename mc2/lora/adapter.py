@@ -18,15 +18,15 @@ from torch import Tensor
 
 from mc2.autograd.grouped import grouped_linear
 from mc2.autograd.in_place import add_product_
-from mc2.autograd.linear import Recipe, carry
+from mc2.autograd.linear import Recomputation, carry
 from mc2.autograd.linear import linear as one_linear
 from mc2.autograd.passes import COLUMN_WHOLE_SEQUENCE, LOCAL, ROW_WHOLE_SEQUENCE, LinearOptions
 from mc2.autograd.sums import sum_gradient
 from mc2.backends.grouped import Groups
+from mc2.layers.addons import AddOn, AddOnTensor, attach
 from mc2.layers.hosts import describe
 from mc2.layers.model_layers import Linear, group_of, shard_of
-from mc2.layers.parts import Part, PartTensor, attach
-from mc2.layers.run import LayerCall, parts_of
+from mc2.layers.run import LayerCall, addons_of
 from mc2.lora.options import Options
 from mc2.ops.operands import parallel_context
 
@@ -41,10 +41,10 @@ def whole_shapes(linear: Linear, rank: int) -> dict[str, tuple[int, int]]:
 
 
 def adapter_of(linear: Linear) -> "Adapter | None":
-    return parts_of(linear.layer).adapter
+    return addons_of(linear.layer).adapter
 
 
-class Adapter(Part):
+class Adapter(AddOn):
     """Attaches itself to a layer. The factors are the layer's own parameters, so the base names do not change."""
 
     def __init__(self, linear: Linear, options: Options, seed: int) -> None:
@@ -76,7 +76,7 @@ class Adapter(Part):
                 vars(factor).update(_tags_in_an_experts_own_group(layer, is_split=dim is not None))
             layer.register_parameter(name, factor)
         self.tensors = [
-            PartTensor(name, dim, name, linear.is_gated, is_stacked=False)
+            AddOnTensor(name, dim, name, linear.is_gated, is_stacked=False)
             for name, dim in split_dims(linear.is_column).items()
         ]
         attach(linear, adapter=self)
@@ -85,21 +85,23 @@ class Adapter(Part):
         attach(self._linear, adapter=None)
         del self._linear.layer.lora_A, self._linear.layer.lora_B
 
-    def down(self, call: LayerCall, x: Tensor, recipe: Recipe | None) -> Tensor:
+    def down(self, call: LayerCall, x: Tensor, recomputation: Recomputation | None) -> Tensor:
         layer = call.module
         a = (_replica(call, layer.lora_A) if self._linear.is_column else layer.lora_A).to(x.dtype)
-        if recipe is None:
+        if recomputation is None:
             return F.linear(self._dropout(x), a)
         if self.options.dropout and layer.training:  # a mask is the least that backward can keep
-            make, scale = recipe.make, 1 / (1 - self.options.dropout)
+            make, scale = recomputation.make, 1 / (1 - self.options.dropout)
             kept = self._dropout(torch.ones_like(x)).bool()
             x = x * kept * scale
-            recipe = Recipe(lambda kept, *rest: make(*rest) * kept * scale, (kept, *recipe.ingredients))
-        return one_linear(x, a, None, LinearOptions(LOCAL, parallel_context(call.group)), recipe=recipe)[0]
+            recomputation = Recomputation(lambda kept, *rest: make(*rest) * kept * scale, (kept, *recomputation.inputs))
+        return one_linear(x, a, None, LinearOptions(LOCAL, parallel_context(call.group)), recomputation=recomputation)[
+            0
+        ]
 
-    def up(self, call: LayerCall, out: Tensor, rider: Tensor) -> Tensor:
+    def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor) -> Tensor:
         b = call.module.lora_B if self._linear.is_column else _replica(call, call.module.lora_B)
-        return add_product_(out, rider.to(out.dtype), b.to(out.dtype), self.options.scale)
+        return add_product_(out, side_tensor.to(out.dtype), b.to(out.dtype), self.options.scale)
 
     def for_experts(self, layers: Sequence[Any], dtype: torch.dtype) -> Callable[[Tensor, slice, Groups], Tensor]:
         """The update of one linear of all the grouped experts, which are ``layers``. Some may have no adapter."""
@@ -126,8 +128,8 @@ class Adapter(Part):
             x = layer.normalize(x)
         if not getattr(layer, "input_is_parallel", True):
             x = _across_features("scatter_to", x, layer)
-        rider = carry(self.down(call, x, None), call.layout, parallel_context(call.group))
-        update = self.up(call, out.new_zeros(*rider.shape[:-1], len(layer.lora_B)), rider)
+        side_tensor = carry(self.down(call, x, None), call.layout, parallel_context(call.group))
+        update = self.up(call, out.new_zeros(*side_tensor.shape[:-1], len(layer.lora_B)), side_tensor)
         return out + (update if update.shape == out.shape else _across_features("gather_from", update, layer))
 
     def loading(self, state: dict[str, Any], prefix: str) -> None:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import torch
 
 from mc2.core.log import global_rank, logger, warn_once
-from mc2.layers import mindspeed
+from mc2.layers.hosts import mindspeed
 from mc2.layers.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears, usable_linears
 from mc2.lora import copies, recompute
 from mc2.lora.adapter import Adapter, adapter_of, whole_shapes

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mc2.core import collectives, devices
 from mc2.core.log import logger, warn_once
-from mc2.layers.expert_linears import ExpertLinear
+from mc2.layers.experts.expert_linears import ExpertLinear
 from mc2.layers.model_layers import AnyModel, Linear, Model, group_of
 from mc2.lora import adapter_file, base_check, copies, fingerprints
 from mc2.lora.adapter import whole_shapes

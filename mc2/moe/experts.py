@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mc2.backends.grouped import Groups
 from mc2.core.modules import call_as, copy_with, is_watched
-from mc2.layers import grouped
+from mc2.layers.experts import grouped
 from mc2.layers.hosts import host_of
 
 
@@ -45,7 +45,7 @@ class Experts:
         is_first = {"linear_fc1" in name or name == "weight1" for name in names}
         return True in is_first, False in is_first
 
-    def has_parts(self) -> bool:
+    def has_addons(self) -> bool:
         return self.is_grouped and grouped.needs_mc2(self._module)
 
     def __call__(

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.backends import scaled
-from mc2.backends.ascend_experts import Form
+from mc2.backends.ascend.moe_operators import Form
 from mc2.backends.exchange import Wait
 from mc2.backends.grouped import Groups
 from mc2.core.call import (
@@ -21,13 +21,13 @@ from mc2.core.call import (
     DISPATCH,
     EXPERTS,
     GATHER,
-    NO_STEP,
+    NO_COMPUTE,
     REFERENCE,
     BackendPlan,
     ParallelContext,
     SharedCall,
 )
-from mc2.layers.grouped import Fused, Halfway
+from mc2.layers.experts.grouped import Fused, Halfway
 from mc2.moe import stages
 from mc2.moe.experts import Experts
 from mc2.moe.functions import Send, collect, reorder, spread, start
@@ -47,7 +47,7 @@ class _Facts(NamedTuple):
     """What may differ between the ranks, and decides which transfers they all must join."""
 
     needs_gradient: tuple[bool, ...]  # the input, the probabilities, and the experts' two linears
-    has_parts: bool
+    has_addons: bool
 
 
 class _Indices(NamedTuple):
@@ -78,7 +78,7 @@ def run(
         dtype=x.dtype,
         device=x.device,
         group=parallel.group,
-        step=EXPERTS,
+        compute=EXPERTS,
         keep_gathered=torch.is_grad_enabled(),  # so that a recomputation is checked too, and with it the backward
     )
     if parallel.settings.precision == "fp8":
@@ -86,7 +86,7 @@ def run(
     # The places that are set, sorted by expert. masked_select would wait for the device, and an NPU sorts only floats.
     places = routing_map.t().flatten().float().argsort(descending=True, stable=True)
     needs = (x.requires_grad, probs.requires_grad, *experts.trains())
-    mine = _Facts(tuple(need and torch.is_grad_enabled() for need in needs), experts.has_parts())
+    mine = _Facts(tuple(need and torch.is_grad_enabled() for need in needs), experts.has_addons())
     table, facts = _share_counts(routing_map, mine, groups)
     form = Form(experts.top_k, experts.widths, _obstacle(experts, groups, facts))
     choice = all_to_all.choose(call, parallel, table, form)
@@ -96,7 +96,7 @@ def run(
     indices = _upload(table, plan, transfers.tp_rank, parallel.group.rank(), x.device)
     places = places[: table[transfers.tp_rank, parallel.group.rank()].sum()]
     tokens = [places[index.sent] % max(len(x), 1) for index in indices]
-    riding = transfers.start_rider(probs.t().flatten().index_select(0, places), table)
+    side_waits = transfers.start_probs(probs.t().flatten().index_select(0, places), table)
     link, by_kernel = choice.link, parallel.settings.wants_operators(x.device)
 
     def run_stage(
@@ -114,13 +114,15 @@ def run(
         shared = run_shared()
         fused = [partial(all_to_all.fused_product, choice, op, table[0], index[2:4]) for op in (DISPATCH, COMBINE)]
         # The rider has arrived before an operator starts, so that never shares its communicator.
-        weights = riding().index_select(0, index.received)
+        weights = side_waits().index_select(0, index.received)
         parts = [run_stage(stage, index, spread(x, tokens)[0], weights, fused, None)]
     else:
         dispatches = _Dispatches(transfers, link, plan, spread(x, tokens))
         shared = run_shared()
         returning = []
-        for stage, index, weights in zip(plan, indices, spread(riding(), [i.received for i in indices]), strict=True):
+        for stage, index, weights in zip(
+            plan, indices, spread(side_waits(), [i.received for i in indices]), strict=True
+        ):
             rows, halfway = dispatches.take(stage)
             rows = reorder(transfers.across_tensor_ranks(rows, stage.counts), index.order, index.inverse)
             rows = link.computed(run_stage(stage, index, rows, weights, (None, None), halfway))
@@ -135,17 +137,17 @@ def run(
 def _share_counts(routing_map: Tensor, facts: _Facts, groups: ExpertGroups) -> tuple[np.ndarray, set[_Facts]]:
     """The table, and the ranks' facts. This is the layer's one wait for the device."""
     world, group = groups.parallel.group.size(), groups.both or groups.parallel.group
-    flags = (facts.has_parts, *facts.needs_gradient)
+    flags = (facts.has_addons, *facts.needs_gradient)
     # As one number, because a list would need a copy to the device. An NPU would pad int64 on its slow AI CPU.
     packed = sum(flag << i for i, flag in enumerate(flags))
     mine = torch.nn.functional.pad(routing_map.sum(0, dtype=torch.int32), (0, 1), value=packed)
-    call = SharedCall(GATHER, (1,) * group.size(), len(mine), len(mine), mine.dtype, mine.device, group, NO_STEP)
+    call = SharedCall(GATHER, (1,) * group.size(), len(mine), len(mine), mine.dtype, mine.device, group, NO_COMPUTE)
     with dispatch.moving(call, groups.parallel._replace(group=group, layer="expert_counts"), mine[None]) as wait:
         everyone = wait()
     counts = everyone.cpu().numpy().astype(np.int64).reshape(world, group.size() // world, -1).swapaxes(0, 1)
     unpacked = ([bool(word >> i & 1) for i in range(len(flags))] for word in set(counts[..., -1].flat))
     table = counts[..., :-1].reshape(len(counts), world, world, -1)
-    return table, {_Facts(tuple(needs), has_parts) for has_parts, *needs in unpacked}
+    return table, {_Facts(tuple(needs), has_addons) for has_addons, *needs in unpacked}
 
 
 def _obstacle(experts: Experts, groups: ExpertGroups, facts: set[_Facts]) -> str | None:
@@ -156,7 +158,7 @@ def _obstacle(experts: Experts, groups: ExpertGroups, facts: set[_Facts]) -> str
         # Without MindSpeed, that flag would ask for a CUDA package.
         advice = "add --moe-grouped-gemm" if "mindspeed" in sys.modules else "run with MindSpeed, which supplies them"
         return f"the MoE operators take only grouped experts: {advice}"
-    if any(fact.has_parts for fact in facts):
+    if any(fact.has_addons for fact in facts):
         return "the MoE operators take no adapters, and no eight bits"
     return "the ranks differ in which gradients they need" if len(facts) > 1 else None
 
@@ -182,10 +184,10 @@ def _upload(
 def _bare(choice: all_to_all.Choice, **facts: Any) -> all_to_all.Choice:
     """For a transfer that is not cut into stages."""
     plan = REFERENCE if choice.plan == REFERENCE else _SERIAL
-    return choice._replace(call=choice.call._replace(step=NO_STEP, **facts), plan=plan)
+    return choice._replace(call=choice.call._replace(compute=NO_COMPUTE, **facts), plan=plan)
 
 
-def _for_rider(choice: all_to_all.Choice, probs: Tensor) -> all_to_all.Choice:
+def _for_probs(choice: all_to_all.Choice, probs: Tensor) -> all_to_all.Choice:
     return _bare(choice, k=1, n=1, dtype=probs.dtype)._replace(layer="expert_probs", in_fp8=False)
 
 
@@ -206,12 +208,14 @@ class _Transfers:
         send = partial(all_to_all.start, self._choice, op, stage.counts[self.tp_rank].sum(-1))
         return self._in_turn(rows, send, op == COMBINE and self._trains)
 
-    def start_rider(self, probs: Tensor, table: np.ndarray) -> Wait:
-        rider = _for_rider(self._choice, probs)
+    def start_probs(self, probs: Tensor, table: np.ndarray) -> Wait:
+        side_tensor = _for_probs(self._choice, probs)
         if self._choice.plan != REFERENCE:
-            rider = rider._replace(reason="they travel ahead of the rows", exposed_because=all_to_all.NO_WORK)
-        arrived = self._in_turn(probs, partial(all_to_all.start, rider, DISPATCH, table[self.tp_rank].sum(-1)))
-        return lambda: self.across_tensor_ranks(arrived(), table, is_rider=True)
+            side_tensor = side_tensor._replace(
+                reason="they travel ahead of the rows", exposed_because=all_to_all.NO_WORK
+            )
+        arrived = self._in_turn(probs, partial(all_to_all.start, side_tensor, DISPATCH, table[self.tp_rank].sum(-1)))
+        return lambda: self.across_tensor_ranks(arrived(), table, is_probs=True)
 
     def _in_turn(self, rows: Tensor, send: Send, needs_backward: bool = False) -> Wait:
         """Where a start blocks, the wait for the transfer before it comes here, so that backward takes turns too."""
@@ -222,11 +226,11 @@ class _Transfers:
         self._last = cache(start(rows, send, needs_backward))
         return self._last
 
-    def across_tensor_ranks(self, rows: Tensor, table: np.ndarray, is_rider: bool = False) -> Tensor:
+    def across_tensor_ranks(self, rows: Tensor, table: np.ndarray, is_probs: bool = False) -> Tensor:
         """An all-gather of uneven shards, which only an all-to-all does on every backend."""
         if self._tp_size == 1:
             return rows
-        choice = _for_rider(self._inner, rows) if is_rider else self._inner
+        choice = _for_probs(self._inner, rows) if is_probs else self._inner
         send = partial(all_to_all.start, choice, DISPATCH, self._inner_counts(table))
         return start(torch.cat([rows] * self._tp_size), send)()
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from mc2.core.call import ParallelContext
 from mc2.core.config import Settings, current_settings
-from mc2.core.modules import home_of
-from mc2.layers import moe_options
+from mc2.core.modules import defining_module
+from mc2.layers.experts import moe_options
 from mc2.moe import experts
 from mc2.moe.routed import ExpertGroups
 
@@ -19,7 +19,7 @@ _SKIPPED_METHODS = (
     *("combine_preprocess", "token_combine", "combine_postprocess"),
 )
 # Code that is known to leave the routed tokens to the dispatcher and the experts, and to compute what Megatron's does.
-_KNOWN_HOMES = (
+_KNOWN_MODULES = (
     *("megatron.", "torch.", "mindspeed.core.fusions.fused_moe_permute"),
     *("mindspeed.core.transformer.moe.moe_feature.tp_extend_ep.", "mindspeed_llm.core.transformer.moe.moe_layer"),
 )
@@ -63,5 +63,5 @@ def all_ranks_of(layer: Any) -> Any:
 
 
 def _foreign_home(*functions: Any) -> str | None:
-    homes = (home_of(function) or "another package" for function in functions)
-    return next((home for home in homes if not home.startswith(_KNOWN_HOMES)), None)
+    homes = (defining_module(function) or "another package" for function in functions)
+    return next((home for home in homes if not home.startswith(_KNOWN_MODULES)), None)

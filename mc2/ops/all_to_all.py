@@ -7,7 +7,8 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from mc2.backends import ascend_experts, grouped, schedules
+from mc2.backends import grouped, schedules
+from mc2.backends.ascend import moe_operators
 from mc2.backends.exchange import ALL_TO_ALL, Exchange, Wait
 from mc2.core import fp8, ranges
 from mc2.core.call import ASCEND, COMBINE, DISPATCH, MATMUL, REFERENCE, BackendPlan, ParallelContext, SharedCall
@@ -32,21 +33,21 @@ class Choice(NamedTuple):
     in_fp8: bool = False
 
 
-def choose(call: SharedCall, parallel: ParallelContext, table: np.ndarray, form: ascend_experts.Form) -> Choice:
+def choose(call: SharedCall, parallel: ParallelContext, table: np.ndarray, form: moe_operators.Form) -> Choice:
     settings, refusal = parallel.settings, "chosen in the settings"
     if settings.backend == "auto" and call.device.type != "npu":
         refusal = f"the tensors are on {call.device.type}, not on an NPU"
     elif settings.wants_operators(call.device):
-        refusal = ascend_experts.refusal(call, table[0], form) or ""
+        refusal = moe_operators.refusal(call, table[0], form) or ""
     # A later batch may be the first that the operators take, so the two paths are counted apart.
-    checked = checking.agree_if_due(call if refusal else call._replace(step=MATMUL), settings)
+    checked = checking.agree_if_due(call if refusal else call._replace(compute=MATMUL), settings)
     if not refusal:
         return Choice(call, parallel.layer, ASCEND, "within the operators' limits", "", checked, Link())
     if settings.backend == "reference":
         return Choice(call, parallel.layer, REFERENCE, refusal, "the reference backend overlaps nothing", False, Link())
     plan = schedules.plan_for_experts(call, settings, table)
     exposed = schedules.why_exposed(call, plan, settings) or NO_WORK
-    link = Link(ascend_experts.all_to_all_blocks(call, settings))
+    link = Link(moe_operators.all_to_all_blocks(call, settings))
     return Choice(call, parallel.layer, plan, refusal, exposed, checked, link, settings.precision == "fp8")
 
 
@@ -91,10 +92,10 @@ def fused_product(
     """A transfer and its grouped matmul, by the vendor's operator. Only the check needs ``regrouping``."""
     op, (k, n) = _OPPOSITE[op] if backward else op, matrices[0].shape[:: -1 if backward else 1]
     counts = table.sum(-1) if op == DISPATCH else table.sum(-1).T
-    call = _call(choice, op, counts, is_backward=backward, step=MATMUL, k=k, n=n)
+    call = _call(choice, op, counts, is_backward=backward, compute=MATMUL, k=k, n=n)
     reporting.record(call, choice.plan, choice.reason, "", choice.layer)
     with ranges.whole_call(call, choice.plan):
-        out, rows = ascend_experts.run(call, table, x, matrices, keep)
+        out, rows = moe_operators.run(call, table, x, matrices, keep)
     if choice.checked:
         groups = grouped.Groups(table[:, call.group.rank()].sum(0).tolist())
         order, inverse = (index if len(index) else slice(None) for index in regrouping)

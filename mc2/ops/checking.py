@@ -57,7 +57,7 @@ def _confirm_agreement(call: SharedCall, settings: Settings, is_fused: bool) -> 
         "rows of each rank": list(call.shards),
         "inference": call.is_prefill,
         "needs a weight gradient": call.keep_gathered or call.has_overlapped_work,
-        "the adapter's rank": list(call.rider_widths),
+        "the adapter's rank": list(call.side_widths),
     }
     try:
         everyone = collectives.share(mine, call.group, call.device)
@@ -76,10 +76,10 @@ def _confirm_agreement(call: SharedCall, settings: Settings, is_fused: bool) -> 
 
 
 def compare_product(
-    call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, riders: Sequence[Tensor], product: Product
+    call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, side_tensors: Sequence[Tensor], product: Product
 ) -> None:
     """Raise on every rank if any rank's result is further from the reference than rounding explains."""
-    faults = [_moved_fault(call, sent, moved) for sent, moved in zip(riders, product.riders, strict=True)]
+    faults = [_moved_fault(call, sent, moved) for sent, moved in zip(side_tensors, product.side_tensors, strict=True)]
     if product.gathered is not None:
         faults.append(_moved_fault(call, x, product.gathered))
     if call.op == GATHER:

@@ -9,12 +9,22 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from mc2.backends import TRANSFERS, ascend_limits, matmul, pipelined, reference, schedules
+from mc2.backends import TRANSFERS, matmul, pipelined, reference, schedules
+from mc2.backends.ascend import limits
 from mc2.backends.exchange import Wait
 from mc2.backends.matmul import Product
 from mc2.backends.pieces import Consume, Piece, Produce, piece_of
 from mc2.core import ranges
-from mc2.core.call import ASCEND, MATMUL, NO_STEP, REFERENCE, BackendPlan, OverlappedWork, ParallelContext, SharedCall
+from mc2.core.call import (
+    ASCEND,
+    MATMUL,
+    NO_COMPUTE,
+    REFERENCE,
+    BackendPlan,
+    OverlappedWork,
+    ParallelContext,
+    SharedCall,
+)
 from mc2.core.config import Settings
 from mc2.core.eight_bit import Operand, scaled_like
 from mc2.ops import checking, reporting, tuning
@@ -31,9 +41,9 @@ def choose(call: SharedCall, settings: Settings) -> tuple[BackendPlan, str]:
         reason = "chosen in the settings"
     elif backend == "auto" and call.device.type != "npu":
         reason = f"the tensors are on {call.device.type}, not on an NPU"
-    elif call.step != MATMUL:
+    elif call.compute != MATMUL:
         reason = "the fused operators take only a plain matmul"
-    elif obstacle := ascend_limits.refusal(call) or ascend_limits.vote(call):
+    elif obstacle := limits.refusal(call) or limits.vote(call):
         reason = obstacle
     else:
         return ASCEND, "within the operators' limits"
@@ -43,23 +53,28 @@ def choose(call: SharedCall, settings: Settings) -> tuple[BackendPlan, str]:
 
 
 def multiply(
-    call: SharedCall, parallel: ParallelContext, x: Operand, w: Operand, riders: Sequence[Tensor], work: OverlappedWork
+    call: SharedCall,
+    parallel: ParallelContext,
+    x: Operand,
+    w: Operand,
+    side_tensors: Sequence[Tensor],
+    work: OverlappedWork,
 ) -> Product:
     """A transfer whose step is a matmul. Tuning runs it again, so a call with other work is never tuned."""
-    plan, checked = _prepare(call, parallel, lambda plan: matmul.run(call, plan, x, w, riders, None))
-    if riders and plan == ASCEND:
-        for width in call.rider_widths:
-            alone = call._replace(step=NO_STEP, k=width, n=width, quantized=None, per_tensor=False)
+    plan, checked = _prepare(call, parallel, lambda plan: matmul.run(call, plan, x, w, side_tensors, None))
+    if side_tensors and plan == ASCEND:
+        for width in call.side_widths:
+            alone = call._replace(compute=NO_COMPUTE, k=width, n=width, quantized=None, per_tensor=False)
             reporting.record(alone, REFERENCE, _BEFORE_AN_OPERATOR, _BEFORE_AN_OPERATOR, parallel.layer)
     if ranges.observer is None:  # even an empty block costs a microsecond
-        product = matmul.run(call, plan, x, w, riders, work)
+        product = matmul.run(call, plan, x, w, side_tensors, work)
     else:
         with ranges.observer(call, plan):
-            product = matmul.run(call, plan, x, w, riders, work)
+            product = matmul.run(call, plan, x, w, side_tensors, work)
     if checked:
         kept = None if product.gathered is None else scaled_like(x, product.gathered).to(call.dtype)
         checking.compare_product(
-            call, plan, x.to(call.dtype), w.to(call.dtype), riders, product._replace(gathered=kept)
+            call, plan, x.to(call.dtype), w.to(call.dtype), side_tensors, product._replace(gathered=kept)
         )
     return product
 
@@ -72,13 +87,13 @@ def gather(call: SharedCall, parallel: ParallelContext, x: Tensor, consume: Cons
     plan, checked = _prepare(call, parallel)
     given = x.new_zeros(call.rows, x.shape[1]) if checked else None
 
-    def step(piece: Piece, rows: Tensor, riders: Sequence[Tensor]) -> None:
+    def compute(piece: Piece, rows: Tensor, side_tensors: Sequence[Tensor]) -> None:
         if given is not None:
             piece.copy(given, rows)
-        consume(piece, rows, riders)
+        consume(piece, rows, side_tensors)
 
     with ranges.whole_call(call, plan):
-        kept = TRANSFERS[plan.backend].gather(call, plan, x, step, ()).rows
+        kept = TRANSFERS[plan.backend].gather(call, plan, x, compute, ()).rows
     if given is not None:
         for rows in (given,) if kept is None else (given, kept):
             checking.compare_moved(call, plan, x, rows)

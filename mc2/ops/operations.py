@@ -12,7 +12,7 @@ from mc2.backends.matmul import Product, multiply
 from mc2.core.call import (
     ALL_REDUCE,
     GATHER,
-    NO_STEP,
+    NO_COMPUTE,
     SCATTER,
     OverlappedWork,
     ParallelContext,
@@ -57,7 +57,7 @@ def product(
     parallel: ParallelContext,
     *,
     cast: tuple[Operand, Operand] | None = None,
-    riders: Sequence[Tensor] = (),
+    side_tensors: Sequence[Tensor] = (),
     keep_gathered: bool = False,
     work: OverlappedWork = None,
     backward: bool = False,
@@ -70,7 +70,7 @@ def product(
     a, b = cast or (as_matrix(x), w)
     if op is None:
         out = multiply(a, b, x.new_empty(a.shape[0], n))
-        return Product(shaped(out, shape[0], shape), None, [rider.data for rider in riders])
+        return Product(shaped(out, shape[0], shape), None, [side_tensor.data for side_tensor in side_tensors])
     shards, length = shards_of(op, shape, parallel)
     call = SharedCall(
         op=op,
@@ -82,14 +82,20 @@ def product(
         group=parallel.group,
         quantized=values_of(a if type(a) is Quantized else b).dtype if type(b) is Quantized else None,
         per_tensor=type(b) is Quantized and b.is_per_tensor,
-        rider_widths=tuple(rider.shape[-1] for rider in riders) if riders else (),
+        side_widths=tuple(side_tensor.shape[-1] for side_tensor in side_tensors) if side_tensors else (),
         keep_gathered=keep_gathered,
         has_overlapped_work=work is not None,
         is_backward=backward,
         is_prefill=parallel.inference and shape[0] > 1,
     )
-    out, gathered, riders = dispatch.multiply(call, parallel, a, b, riders and [*map(as_matrix, riders)], work)
-    return Product(shaped(out, length, shape), gathered, riders and [shaped(rider, length, shape) for rider in riders])
+    out, gathered, side_tensors = dispatch.multiply(
+        call, parallel, a, b, side_tensors and [*map(as_matrix, side_tensors)], work
+    )
+    return Product(
+        shaped(out, length, shape),
+        gathered,
+        side_tensors and [shaped(side_tensor, length, shape) for side_tensor in side_tensors],
+    )
 
 
 @contextmanager
@@ -97,7 +103,9 @@ def moving(
     op: str, x: Tensor, parallel: ParallelContext, *, backward: bool, overlapped: bool = False
 ) -> Iterator[Callable[[], Tensor]]:
     """Start a bare transfer of ``x``, and yield the function that waits for it. ``overlapped`` is for the report."""
-    call, length = step_call(op, NO_STEP, x.shape, x, parallel, has_overlapped_work=overlapped, is_backward=backward)
+    call, length = transfer_call(
+        op, NO_COMPUTE, x.shape, x, parallel, has_overlapped_work=overlapped, is_backward=backward
+    )
     with dispatch.moving(call, parallel, as_matrix(x)) as wait:
         yield lambda: shaped(wait(), length, x.shape)
 
@@ -110,13 +118,13 @@ def move(op: str | None, x: Tensor, parallel: ParallelContext, *, backward: bool
         return wait()
 
 
-def step_call(
-    op: str, step: str, shape: torch.Size, like: Tensor, parallel: ParallelContext, **facts: Any
+def transfer_call(
+    op: str, compute: str, shape: torch.Size, like: Tensor, parallel: ParallelContext, **facts: Any
 ) -> tuple[SharedCall, int]:
     """A call that moves rows of this shape with a step other than the matmul, and the length of this rank's result."""
     (shards, length), width = shards_of(op, shape, parallel), shape[-1]
     facts = {"k": width, "n": width, "dtype": like.dtype, "device": like.device, **facts}
-    return SharedCall(op=op, step=step, shards=shards, group=parallel.group, **facts), length
+    return SharedCall(op=op, compute=compute, shards=shards, group=parallel.group, **facts), length
 
 
 def shards_of(op: str, shape: torch.Size, parallel: ParallelContext) -> tuple[tuple[int, ...], int]:

@@ -139,7 +139,7 @@ def record(call: SharedCall, plan: BackendPlan, reason: str, exposed_because: st
         exposed_because,
         layer,
         call.op,
-        call.step,
+        call.compute,
         call.k,
         call.n,
         call.dtype,

@@ -11,8 +11,8 @@ import mc2
 from mc2.core.call import GATHER, SCATTER, SharedCall
 from mc2.core.config import Settings
 from mc2.ops import dispatch
-from tests.support import npu_double
-from tests.support.npu_double import A2, A3, ASCEND_950, FIRST_910
+from tests.support import fake_npu
+from tests.support.fake_npu import A2, A3, ASCEND_950, FIRST_910
 from tests.support.pool import on_ranks
 from tests.support.unsharded import LINEAR, paths, restride, within_limits
 
@@ -32,7 +32,7 @@ both = pytest.mark.parametrize("kind", ["column", "row"])
 )
 def test_the_operators_are_called_and_gather_output_only_when_it_is_used(kind, trains, recompute, calls):
     mc2.turbo_config.all_gather_recomputation = recompute
-    with npu_double.installed() as double:
+    with fake_npu.installed() as double:
         within_limits(kind, trains=trains).check()
     assert double.calls == calls
 
@@ -41,7 +41,7 @@ def test_the_operators_are_called_and_gather_output_only_when_it_is_used(kind, t
 def test_no_gathered_output_without_a_backward_pass():
     mc2.turbo_config.all_gather_recomputation = False
     case = within_limits("column")
-    with npu_double.installed() as double:
+    with fake_npu.installed() as double:
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():
                 case.forward()
@@ -52,7 +52,7 @@ def test_no_gathered_output_without_a_backward_pass():
 @both
 def test_weight_zero_and_bias_one_gives_ones(kind):
     case = within_limits(kind)
-    with npu_double.installed():
+    with fake_npu.installed():
         out = LINEAR[kind](case.x, torch.zeros_like(case.weight), torch.ones_like(case.bias), group=None)
     assert out.eq(1).all()
     assert out._base is None
@@ -65,7 +65,7 @@ def test_weight_zero_and_bias_one_gives_ones(kind):
 def test_layouts_are_repaired_on_the_rank_that_has_them(kind, layout):
     case = within_limits(kind, middle=(), trains="xb", dtype=torch.float16)
     x, weight, case.grad = (restride(t, dist.get_rank() and layout) for t in (case.x, case.weight, case.grad))
-    with npu_double.installed():
+    with fake_npu.installed():
         case.check(LINEAR[kind](x, weight, case.bias, group=None))
     assert paths() == {"ascend"}
 
@@ -83,7 +83,7 @@ def test_layouts_are_repaired_on_the_rank_that_has_them(kind, layout):
     ],
 )
 def test_a_call_outside_the_limits_falls_back_alone(kind, changes, soc, taken, reason):
-    with npu_double.installed(soc):
+    with fake_npu.installed(soc):
         within_limits(kind, trains="xb", **changes).check()
     assert paths() == taken
     assert reason in str(mc2.report())
@@ -95,7 +95,7 @@ def test_a_large_frozen_vocabulary_falls_back_in_backward_only():
     x = torch.ones(1, 256, dtype=torch.bfloat16, requires_grad=True)
     weight = torch.zeros(65536, 256, dtype=torch.bfloat16)
     weight[:3] = 1
-    with npu_double.installed():
+    with fake_npu.installed():
         mc2.column_parallel_linear(x, weight, group=None).sum().backward()
     assert x.grad.eq(6).all()
     assert [(entry.backend, entry.k) for entry in mc2.report()] == [("ascend", 256), ("pipelined", 65536)]
@@ -104,7 +104,7 @@ def test_a_large_frozen_vocabulary_falls_back_in_backward_only():
 @on_ranks(3, cpu_only=True)
 @both
 def test_three_ranks_fall_back(kind):
-    with npu_double.installed(A3):
+    with fake_npu.installed(A3):
         within_limits(kind).check()
     assert paths() == {"pipelined"}
 
@@ -112,7 +112,7 @@ def test_three_ranks_fall_back(kind):
 @on_ranks(2, cpu_only=True)
 def test_autocast_reaches_the_operators():
     case = within_limits("row", dtype=torch.float32)
-    with npu_double.installed():
+    with fake_npu.installed():
         with torch.autocast("cpu", torch.bfloat16):
             out = case.forward()
         case.check(out)
@@ -137,7 +137,7 @@ def test_autocast_reaches_the_operators():
 def test_auto_on_an_npu_at_sizes_too_large_to_run(soc, op, world, rows, k, n, backend):
     call = SharedCall(op, (rows,) * world, k, n, torch.bfloat16, mock.Mock(type="npu"), mock.Mock())
     with (
-        npu_double.installed(soc),
+        fake_npu.installed(soc),
         mock.patch("torch.distributed.get_backend", return_value="hccl"),
         mock.patch("mc2.core.collectives.share", lambda value, *_: [value]),
     ):
@@ -156,20 +156,20 @@ def test_overlapping_groups_agree_on_who_has_the_one_communicator_of_an_a2():
         within_limits("row", group=group).check()
         return paths()
 
-    with npu_double.installed(A2):
+    with fake_npu.installed(A2):
         assert rank not in (0, 1) or path_on(first) == {"ascend"}
         assert rank not in (1, 2) or path_on(second) == {"pipelined"}  # rank 2 has seen no other group
         assert rank not in (0, 1) or path_on(first) == {"ascend"}
         dist.barrier()
         dist.destroy_process_group(first)
         assert path_on(dist.new_group()) == {"ascend"}
-    with npu_double.installed(A3):
+    with fake_npu.installed(A3):
         assert path_on(dist.new_group()) == path_on(dist.new_group()) == {"ascend"}
 
 
 @on_ranks(2, cpu_only=True)
 def test_the_communicators_name_is_asked_for_every_time():
-    with npu_double.installed() as double:
+    with fake_npu.installed() as double:
         within_limits("row").check()
         double.generation += 1
         within_limits("row").check()

@@ -5,7 +5,7 @@ from unittest import mock
 import torch.distributed as dist
 
 import mc2
-from tests.support import npu_double
+from tests.support import fake_npu
 from tests.support.pool import on_ranks
 from tests.support.unsharded import paths, within_limits
 
@@ -21,11 +21,11 @@ def test_a_group_that_spans_hosts_falls_back_and_leaves_the_communicator_to_one_
         return paths()
 
     with mock.patch("socket.gethostname", return_value=f"node{host}"):
-        with npu_double.installed(npu_double.A2) as double:
+        with fake_npu.installed(fake_npu.A2) as double:
             double.ranks_per_host = 2
             assert paths_on(None) == {"pipelined"}
             assert "within one host only, and the group spans 2" in str(mc2.report())
             assert paths_on(groups[host]) == {"ascend"}
-        with npu_double.installed(npu_double.A3):
+        with fake_npu.installed(fake_npu.A3):
             assert paths_on(None) == {"ascend"}
     dist.destroy_process_group(groups[host])

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import mc2
-from tests.support import models, npu_double, strict_transport
+from tests.support import fake_npu, models, strict_transport
 from tests.support.adapters import seeded
 from tests.support.pool import Pool, on_ranks
 from tests.support.specs import both_specs
@@ -80,7 +80,7 @@ def test_the_strict_transport_catches_what_it_claims_to():
 @pytest.mark.parametrize("device_type", ["cuda", "npu"])
 def test_every_schedule_and_function(device_type, tmp_path):
     draw, world = random.Random(device_type), dist.get_world_size()
-    group, vendor = dist.new_group(), npu_double.installed() if device_type == "npu" else contextlib.nullcontext()
+    group, vendor = dist.new_group(), fake_npu.installed() if device_type == "npu" else contextlib.nullcontext()
     with vendor, strict_transport.on(device_type):
         for schedule, kind, frozen in itertools.product(SCHEDULES, FUNCTIONS, (False, True)):
             mc2.turbo_config.update(

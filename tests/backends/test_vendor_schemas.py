@@ -9,21 +9,19 @@ import pytest
 import torch
 
 import mc2
-from tests.support import models, npu_double
+from tests.support import fake_npu, models
 from tests.support.pool import on_ranks
 from tests.support.quantized import QuantizedCase
 from tests.support.unsharded import within_limits
 
-pytestmark = pytest.mark.skipif(
-    not npu_double.WHEELS, reason="set MC2_TORCH_NPU_WHEELS to a folder of torch_npu wheels"
-)
+pytestmark = pytest.mark.skipif(not fake_npu.WHEELS, reason="set MC2_TORCH_NPU_WHEELS to a folder of torch_npu wheels")
 
 
 @on_ranks(2, cpu_only=True)
-@pytest.mark.parametrize("version", npu_double.SCHEMA_VERSIONS)
+@pytest.mark.parametrize("version", fake_npu.SCHEMA_VERSIONS)
 @pytest.mark.parametrize("int8", [False, True])
 def test_every_call_binds(version, int8):
-    with npu_double.installed() as double, npu_double.behind_real_schemas(double, version):
+    with fake_npu.installed() as double, fake_npu.behind_real_schemas(double, version):
         group, x = models.start(), torch.ones(2, 256, dtype=torch.bfloat16)
         mc2.turbo_config.backend = "ascend"
         if int8:

@@ -14,7 +14,7 @@ import torch
 from mc2.bench import link, memory, results
 from mc2.bench.shapes import MODELS, Shape, parse_shape
 from mc2.cli import main, ranks
-from tests.support import models, npu_double
+from tests.support import fake_npu, models
 from tests.support.commands import MC2, run, succeeded
 from tests.support.pool import on_ranks
 
@@ -75,9 +75,7 @@ def test_each_case_reaches_its_operator_on_an_a2(tmp_path):
         "torch.Tensor.to = to\n"
     )
     options = ["--ranks", "2", "--repeats", "1", "--shape", "8x256x8", "--json", tmp_path / "results.json"]
-    result = run(
-        [*MC2, "bench", *options, "--cases", "quantized", "ops", "all-reduce"], path=[npu_double.PATH, tmp_path]
-    )
+    result = run([*MC2, "bench", *options, "--cases", "quantized", "ops", "all-reduce"], path=[fake_npu.PATH, tmp_path])
     assert "The fp8 case is left out: this device cannot convert to fp8" in succeeded(result).stdout
     cases = json.loads((tmp_path / "results.json").read_text())["cases"]
     names = ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce", "all_gather_matmul, int8")

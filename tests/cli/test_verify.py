@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support import npu_double
+from tests.support import fake_npu
 from tests.support.commands import MC2, finish, run, run_as_ranks, start, succeeded
 
 VERIFY = [*MC2, "verify", "--device", "cpu"]
@@ -45,7 +45,7 @@ def test_verify_passes_on_the_pipelined_path(tmp_path):
 
 def test_verify_reaches_every_operator_of_an_a2_and_the_fallback(broken_mindspeed):
     command = [*MC2, "verify", "--ranks", "2", "--steps", "1", "--seq-length", "8", "--no-mindspeed"]
-    output = succeeded(run(command, path=[npu_double.PATH, broken_mindspeed])).stdout
+    output = succeeded(run(command, path=[fake_npu.PATH, broken_mindspeed])).stdout
     for name, (result, _, path) in checks_in(output, count=20).items():
         assert (name, result, "ascend" in path) == (name, "ok", "in pieces" not in name and name not in NO_OPERATORS)
     assert re.match(
@@ -56,7 +56,7 @@ def test_verify_reaches_every_operator_of_an_a2_and_the_fallback(broken_mindspee
 
 @pytest.mark.slow
 def test_verify_loads_mindspeed_before_megatron_and_keeps_its_flags_from_it(broken_mindspeed):
-    result = run([*MC2, "verify", "--ranks", "2"], path=[npu_double.PATH, broken_mindspeed])
+    result = run([*MC2, "verify", "--ranks", "2"], path=[fake_npu.PATH, broken_mindspeed])
     assert result.returncode == 1
     assert re.search(r"ImportError: flags \[\], Megatron first: False\n.*add --no-mindspeed", result.stderr)
 

@@ -16,7 +16,7 @@ from mc2.autograd.weight_grad import weight_gradient
 from mc2.backends import grouped, scaled
 from mc2.backends.pieces import piece_of
 from mc2.core import fp8
-from tests.support import in_fp8, mindspeed_double, models, npu_double, strict_transport
+from tests.support import fake_mindspeed, fake_npu, in_fp8, models, strict_transport
 from tests.support.layers import layer_of
 from tests.support.models import Trainer, assert_agree
 from tests.support.pool import on_ranks
@@ -151,7 +151,7 @@ def test_torchs_scaled_matmul_gives_the_same():
 @on_ranks(2, cpu_only=True)
 def test_an_ascend_950_takes_its_fp8_operators_and_they_bind_to_the_real_schemas():
     mc2.enable(precision="fp8", backend="ascend", check=1)
-    with npu_double.installed(npu_double.ASCEND_950) as double, npu_double.behind_real_schemas(double, "2.13.0"):
+    with fake_npu.installed(fake_npu.ASCEND_950) as double, fake_npu.behind_real_schemas(double, "2.13.0"):
         for kind, trains in itertools.product(KINDS, ("xw", "x")):
             Fp8Case(kind, dtype=torch.bfloat16, k=256, n=256, trains=trains).check(tolerance=1e-2)
         gather, scatter = ("fp8 gather", False), ("fp8 scatter", None)
@@ -164,14 +164,14 @@ def test_an_ascend_950_takes_its_fp8_operators_and_they_bind_to_the_real_schemas
 
 
 @on_ranks(2)
-@mindspeed_double.installed()
+@fake_mindspeed.installed()
 @pytest.mark.parametrize("spec", ["local", "mc2", "mindspeed"])
 def test_a_model_keeps_its_output_layer_and_state_in_full_precision_and_recomputes_the_same_bits(spec):
     from mc2.spec import get_gpt_layer_spec
 
     def train(precision, **options):
         mc2.disable()  # so that no layer's name is noted as it is built
-        made = {"local": lambda: None, "mc2": get_gpt_layer_spec, "mindspeed": mindspeed_double.default_spec}[spec]()
+        made = {"local": lambda: None, "mc2": get_gpt_layer_spec, "mindspeed": fake_mindspeed.default_spec}[spec]()
         trainer = Trainer(models.build("gpt", spec=made, **options), overlap=True)
         mc2.enable(precision=precision)
         mc2.report(reset=True)
@@ -207,7 +207,7 @@ def test_a_job_that_cannot_train_in_fp8_is_told_before_any_layer_runs():
     models.start()
     model = models.build()
     mc2.enable(precision="fp8")
-    with npu_double.installed(), mc2.turbo_config.override(backend="ascend"):
+    with fake_npu.installed(), mc2.turbo_config.override(backend="ascend"):
         for run in (lambda: models.token_losses(model, models.tokens()), Fp8Case("column").results):
             with pytest.raises(ValueError, match="Atlas A2 cannot hold FP8"):
                 run()
@@ -234,7 +234,7 @@ def test_the_kernels_add_to_main_grad_without_rounding_to_fp16():
     weight, groups = torch.zeros(16, 16), grouped.Groups([4096], torch.tensor([4096]))
     weight.main_grad = torch.zeros(16, 16)
     mc2.turbo_config.backend = "ascend"
-    with npu_double.installed(npu_double.ASCEND_950) as double, npu_double.behind_real_schemas(double, "2.13.0"):
+    with fake_npu.installed(fake_npu.ASCEND_950) as double, fake_npu.behind_real_schemas(double, "2.13.0"):
         weight_gradient(x, grad, weight, torch.float16)
         grouped.accumulate(x, grad, groups, torch.float16, weight.main_grad[None])
     assert (double.kernels["quant_matmul"], double.kernels["fp8 grouped_matmul"]) == (1, 1)

@@ -14,10 +14,10 @@ from torch.nn import Identity
 import mc2
 from mc2.core.log import logger
 from mc2.lora.injection import adapters_of
-from tests.support import mindspeed_double, models, strict_transport
+from tests.support import fake_mindspeed, models, strict_transport
 from tests.support.adapters import adapted, adapted_layer, seeded
+from tests.support.fake_mindspeed import classes, default_spec, installed
 from tests.support.layers import assert_as_stock, layer_of, outcome
-from tests.support.mindspeed_double import classes, default_spec, installed
 from tests.support.pool import device, on_ranks
 from tests.support.timeline import exposed, timeline
 from tests.support.unsharded import Case, integers, paths
@@ -175,7 +175,7 @@ def test_the_default_spec_with_adapters_equals_megatrons_layers_and_keeps_its_ke
 def test_the_adapter_of_a_subclass_that_multiplies_by_itself_sees_the_norm():
     class ByItself(classes()["norm"]):
         def forward(self, inp):
-            return sys.modules[mindspeed_double.LINEARS].column(self, self._layernorm(inp), self.weight), self.bias
+            return sys.modules[fake_mindspeed.LINEARS].column(self, self._layernorm(inp), self.weight), self.bias
 
     (plain, x), (layer, _) = (their_layer("norm", skip_bias_add=True) for _ in range(2))
     layer.__class__ = ByItself
@@ -222,7 +222,7 @@ def lora_fusion(kind, layer, x):
     """The results and the gradients of one call, with the same factors each time."""
     (n, k), name = layer.weight.shape, f"{kind}_cc_lora_parallel_linear_forward"
     x, a, b = (leaf.detach().to(x).requires_grad_() for leaf in (x, seeded("a", (3, k)), seeded("b", (n, 3))))
-    out, bias = getattr(importlib.import_module(mindspeed_double.LORA_FUSION), name)(x, layer, a, b, 2.0)
+    out, bias = getattr(importlib.import_module(fake_mindspeed.LORA_FUSION), name)(x, layer, a, b, 2.0)
     leaves = [x, a, b, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
     return out, bias, torch.autograd.grad(out, leaves, integers(*out.shape).to(out), allow_unused=True)
 
@@ -232,7 +232,7 @@ def lora_fusion(kind, layer, x):
 @installed()
 def test_lora_fusion_is_fused_with_its_own_gradients(kind):
     mc2.enable(chunks=2)
-    assert mindspeed_double.LORA_FUSION not in sys.modules  # MindSpeed-LLM imports it while it builds the model
+    assert fake_mindspeed.LORA_FUSION not in sys.modules  # MindSpeed-LLM imports it while it builds the model
     for split, skips, is_expert, trains in itertools.product((True, False), (True, False), (False, True), ("", "wb")):
         case = Case(kind, trains=trains, group=models.start())
         layer = layer_of(case, {"sequence_parallel": split}, skip_bias_add=skips, is_expert=is_expert)

@@ -10,11 +10,11 @@ from torch.distributed.checkpoint import CheckpointException
 
 import mc2
 from mc2.layers.model_layers import parallel_linears
-from tests.support import models, npu_double
+from tests.support import fake_npu, models
 from tests.support.adapters import adapted
+from tests.support.fake_npu import A2, A3, ASCEND_950
 from tests.support.layers import layer_of
 from tests.support.models import Trainer, assert_agree, relative_error
-from tests.support.npu_double import A2, A3, ASCEND_950
 from tests.support.pool import on_ranks
 from tests.support.quantized import QuantizedCase, gradients_and_reference
 from tests.support.specs import both_specs
@@ -106,7 +106,7 @@ def test_an_empty_batch(kind, bits):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_vendors_int8_form_gives_the_same_result(kind, dtype):
     mc2.turbo_config.update(backend="ascend", check=1)
-    with npu_double.installed(A2) as double:
+    with fake_npu.installed(A2) as double:
         QuantizedCase(kind, "int8", rows=2, k=256, n=256, dtype=dtype).check(tolerance=0.01)
     names = ["int8 gather", "scatter"] if kind == "column" else ["int8 scatter", "gather"]
     assert [name for name, _ in double.calls] == names
@@ -121,7 +121,7 @@ def test_the_vendors_int8_form_gives_the_same_result(kind, dtype):
 )
 def test_elsewhere_the_portable_path_runs_and_the_report_says_why(kind, bits, soc, takes_int8, reason):
     mc2.turbo_config.backend = "ascend"
-    with npu_double.installed(soc, takes_int8=takes_int8):
+    with fake_npu.installed(soc, takes_int8=takes_int8):
         QuantizedCase(kind, bits, rows=2, k=256, n=256, dtype=torch.bfloat16).check(tolerance=0.01)
     forward = mc2.report()[0]
     assert (forward.backend, forward.dtype) == ("pipelined", f"bfloat16 as {bits}")
@@ -133,7 +133,7 @@ def test_elsewhere_the_portable_path_runs_and_the_report_says_why(kind, bits, so
 def test_an_obstacle_to_int8_on_one_rank_sends_all_to_the_portable_path(reason):
     mc2.turbo_config.backend = "ascend"
     case = QuantizedCase("column", "int8", rows=2, k=256, n=256, dtype=torch.bfloat16)
-    with npu_double.installed(A3) as double, mock.patch.dict(os.environ):
+    with fake_npu.installed(A3) as double, mock.patch.dict(os.environ):
         if "16-bit" in reason:
             case.forward()
             mc2.report(reset=True)
@@ -305,10 +305,10 @@ def test_an_output_layer_with_an_adapter_loads_under_another_vocabulary_padding(
 
 
 @on_ranks(2, cpu_only=True)
-@pytest.mark.parametrize("version", npu_double.SCHEMA_VERSIONS)
+@pytest.mark.parametrize("version", fake_npu.SCHEMA_VERSIONS)
 def test_outside_the_fused_operators_an_npu_quantizes_and_multiplies_int8_by_its_own_kernels(version):
     mc2.enable(backend="ascend", schedule="collective", chunks=2)
-    with npu_double.installed() as double, npu_double.behind_real_schemas(double, version):
+    with fake_npu.installed() as double, fake_npu.behind_real_schemas(double, version):
         for kind in ("column", "row"):  # k is too small for the fused ones
             QuantizedCase(kind, "int8", dtype=torch.bfloat16).check(tolerance=2e-2)
     assert (double.calls, double.kernels) == ([], {"dynamic_quant": 2, "quant_matmul": 6})

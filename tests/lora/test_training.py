@@ -12,7 +12,7 @@ import mc2
 from mc2.layers.model_layers import parallel_linears, shard_of
 from mc2.lora.adapter import split_dims
 from mc2.lora.injection import adapters_of
-from tests.support import models, npu_double
+from tests.support import fake_npu, models
 from tests.support.adapters import RANK, adapted, adapted_layer, assert_same_parameters, snapshot
 from tests.support.models import Trainer, assert_agree
 from tests.support.pool import on_ranks, run_on
@@ -70,7 +70,7 @@ def test_one_full_width_transfer_each_way_and_nothing_large_is_kept_or_formed(ki
 def test_the_base_reaches_the_fused_operators(kind):
     case = Case(kind, k=256, n=256, dtype=torch.bfloat16, trains="x", group=models.start())
     layer = adapted_layer(case)[0].layer
-    with npu_double.installed():
+    with fake_npu.installed():
         mc2.enable(backend="ascend")
         layer(case.x)[0].backward(case.grad)
     assert len([e for e in mc2.report() if (e.k, e.n, e.backend) == (256, 256, "ascend")]) == 2

@@ -9,16 +9,17 @@ import torch
 import torch.distributed as dist
 
 import mc2
-from mc2.backends import ascend_experts, grouped
-from mc2.backends.ascend_experts import Form
+from mc2.backends import grouped
+from mc2.backends.ascend import moe_operators
+from mc2.backends.ascend.moe_operators import Form
 from mc2.core.call import DISPATCH, SharedCall
-from mc2.layers.grouped import groups_of
+from mc2.layers.experts.grouped import groups_of
 from mc2.moe import routed
 from mc2.ops import checking
-from tests.support import models, moe, npu_double, strict_transport
+from tests.support import fake_npu, models, moe, strict_transport
+from tests.support.fake_npu import A2, A3, ASCEND_950, SCHEMA_VERSIONS
 from tests.support.models import assert_agree
 from tests.support.npu.torch_npu._fused import require_volume
-from tests.support.npu_double import A2, A3, ASCEND_950, SCHEMA_VERSIONS
 from tests.support.pool import on_ranks
 from tests.support.timeline import timeline
 
@@ -33,7 +34,7 @@ def layer_within_the_limits(kind):
 
 @contextlib.contextmanager
 def an_a3(fault=None):
-    with npu_double.installed(A3, fault) as double, npu_double.small_volumes(double):
+    with fake_npu.installed(A3, fault) as double, fake_npu.small_volumes(double):
         yield double
 
 
@@ -47,7 +48,7 @@ def test_the_operators_give_stocks_results_and_bind_to_the_real_schemas(kind, ve
     layer, x = layer_within_the_limits(kind)
     stock = moe.results(layer, x)
     mc2.enable(backend="ascend", check=1)
-    with an_a3() as double, npu_double.behind_real_schemas(double, version):
+    with an_a3() as double, fake_npu.behind_real_schemas(double, version):
         assert_agree(moe.results(layer, x), stock, tolerance=2e-2)
         assert double.calls == [("dispatch", True), ("combine", None)] * 2
         assert of_the_rows("backend") == {"ascend"}
@@ -107,7 +108,7 @@ def test_an_a2_multiplies_each_stage_by_the_grouped_kernel_which_copies_no_weigh
         mc2.disable()
         stock = moe.results(layer, x := moe.tokens(layer))
         mc2.enable(backend="ascend", schedule="collective", chunks=chunks)
-        with npu_double.installed(A2) as double:
+        with fake_npu.installed(A2) as double:
             assert_agree(moe.results(layer, x), stock, tolerance)
         assert double.kernels["grouped_matmul"] == (calls if dist.get_rank() == 0 else 0)
         assert double.kernels["copy of a weight"] == 0
@@ -119,7 +120,7 @@ def test_the_grouped_kernel_gets_only_strides_that_cann_reads_rightly():
     torch.manual_seed(0)
     plain, transposed = torch.randn(4, 3).bfloat16(), torch.randn(3, 4).bfloat16().t()
     row, column = torch.randn(4, 1).bfloat16().t(), torch.randn(1, 4).bfloat16().t()
-    with npu_double.installed(A2) as double:
+    with fake_npu.installed(A2) as double:
         out = grouped.product(row, [plain, transposed], grouped.Groups([0, 1], torch.tensor([0, 1])), row.dtype)
         (grad,) = grouped.weight_gradients(column, plain, grouped.Groups([4], torch.tensor([4])), row.dtype)
     torch.testing.assert_close((out, grad), (row @ transposed, column.t() @ plain))
@@ -131,7 +132,7 @@ def test_nothing_runs_on_the_ai_cpu():
     models.start(tp=2, ep=2)
     model = moe.build("grouped", torch.bfloat16)
     mc2.enable(backend="ascend", schedule="collective", chunks=2, fused_loss=True)
-    with npu_double.installed(A2), npu_double.AiCpu() as slow:
+    with fake_npu.installed(A2), fake_npu.AiCpu() as slow:
         models.token_losses(model, models.tokens()).sum().backward()
         assert groups_of(torch.tensor([1, 2]), torch.device("cpu")).ends.tolist() == [1, 3]
         assert slow.calls == set()
@@ -147,7 +148,7 @@ def test_across_a2_hosts_the_transfers_take_turns_and_each_has_work_behind_it(ki
     layer = moe.layer_of(moe.build(kind))
     stock = moe.results(layer, x := moe.tokens(layer, length=40))
     mc2.enable(backend="ascend", schedule="collective", chunks=4)
-    with npu_double.installed(A2), mock.patch("socket.gethostname", return_value=f"node{dist.get_rank()}"):
+    with fake_npu.installed(A2), mock.patch("socket.gethostname", return_value=f"node{dist.get_rank()}"):
         with mc2.turbo_config.override(check=1), strict_transport.installed() as transport:
             assert_agree(moe.results(layer, x), stock)
             transport.check()
@@ -156,7 +157,7 @@ def test_across_a2_hosts_the_transfers_take_turns_and_each_has_work_behind_it(ki
             mc2.report(reset=True)
             with mc2.turbo_config.override(schedule=schedule), timeline() as events:
                 moe.results(layer, x)
-            assert npu_double.exposed_across_hosts(events) == exposed
+            assert fake_npu.exposed_across_hosts(events) == exposed
             assert sum(entry.calls for entry in mc2.report() if entry.bytes and not entry.overlapped) == len(exposed)
 
 
@@ -173,7 +174,7 @@ def test_taking_turns_holds_with_idle_ranks_split_experts_and_experts_that_check
         expert.forward = lambda *inputs, own=expert.forward: (checkpoint(lambda *i: own(*i)[0], False, *inputs), None)
     mc2.enable(backend="ascend", schedule="collective", chunks=4)
     host = f"node{dist.get_rank() == 0}"  # so only one of the two expert-parallel groups takes turns
-    with npu_double.installed(A2), mock.patch("socket.gethostname", return_value=host):
+    with fake_npu.installed(A2), mock.patch("socket.gethostname", return_value=host):
         with strict_transport.installed() as transport:
             assert_agree(moe.results(layer, x), stock)
         transport.check()
@@ -181,9 +182,9 @@ def test_taking_turns_holds_with_idle_ranks_split_experts_and_experts_that_check
 
 def refusal(soc=A3, dtype=torch.float16, world=8, local=32, k=1024, width=1024, top_k=2, rows=32, obstacle=None):
     call = SharedCall(op=DISPATCH, shards=(), k=k, n=k, dtype=dtype, device=None, group=None)
-    with npu_double.installed(soc):
+    with fake_npu.installed(soc):
         table = np.broadcast_to(rows, (world, world, local))
-        return ascend_experts.refusal(call, table, Form(top_k, (2 * width, width), obstacle))
+        return moe_operators.refusal(call, table, Form(top_k, (2 * width, width), obstacle))
 
 
 @pytest.mark.parametrize(
@@ -222,7 +223,7 @@ def test_a_table_is_admitted_just_when_every_ranks_four_calls_are():
                 for input_width in (k, width, 2 * width):
                     require_volume(table[rank].ravel().tolist(), table[:, rank].ravel().tolist(), 8, input_width)
             outcomes.add(admitted := True)
-        except npu_double.Refused:
+        except fake_npu.Refused:
             outcomes.add(admitted := False)
         assert (refusal(local=2, k=k, width=width, rows=table) is None) == admitted
     assert outcomes == {True, False}
@@ -233,7 +234,7 @@ def test_the_advice_for_sequential_experts_names_the_flag_only_where_it_would_he
     layer, x = layer_within_the_limits("sequential")
     mc2.enable(backend="ascend")
     for soc, has_mindspeed, advice in ((A3, False, "with MindSpeed"), (A3, True, "add --moe"), (A2, True, "Atlas A3")):
-        with npu_double.installed(soc), mock.patch.object(routed, "sys") as system, torch.no_grad():
+        with fake_npu.installed(soc), mock.patch.object(routed, "sys") as system, torch.no_grad():
             system.modules = ["mindspeed"] * has_mindspeed
             layer(x[:1])
         (reason,) = of_the_rows("reason")

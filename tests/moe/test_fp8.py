@@ -10,8 +10,8 @@ import mc2
 from mc2.autograd.grouped import grouped_linear
 from mc2.autograd.precision import FP8
 from mc2.backends.grouped import Groups
-from mc2.layers.grouped import groups_of
-from tests.support import in_fp8, models, moe, npu_double, strict_transport
+from mc2.layers.experts.grouped import groups_of
+from tests.support import fake_npu, in_fp8, models, moe, strict_transport
 from tests.support.models import assert_agree
 from tests.support.pool import on_ranks
 from tests.support.unsharded import Trace, saved_tensors
@@ -34,7 +34,7 @@ def test_each_grouped_product_is_that_of_the_rounded_operands(by_kernel):
 
     mc2.turbo_config.backend = "ascend" if by_kernel else "auto"
     groups = Groups(counts, torch.tensor(counts).cumsum(0) if by_kernel else None)
-    with npu_double.installed(npu_double.ASCEND_950) as double, npu_double.behind_real_schemas(double, "2.13.0"):
+    with fake_npu.installed(fake_npu.ASCEND_950) as double, fake_npu.behind_real_schemas(double, "2.13.0"):
         with saved_tensors() as saved:
             out = grouped_linear(x.requires_grad_(), weights.requires_grad_().unbind(), groups, precision=FP8)
         out.backward(grad)
@@ -108,7 +108,7 @@ def test_the_kernel_does_not_read_counts_that_are_on_the_device():
     x, weights = torch.ones(3, 4, dtype=torch.bfloat16), torch.ones(2, 4, 4, dtype=torch.bfloat16)
     counts = torch.tensor([1, 2])
     counts.tolist = lambda: pytest.fail("the host waited for the device")
-    with npu_double.installed(npu_double.ASCEND_950):
+    with fake_npu.installed(fake_npu.ASCEND_950):
         out = grouped_linear(x, weights.requires_grad_().unbind(), groups_of(counts, x.device), precision=FP8)
         out.sum().backward()
     assert weights.grad[:, 0, 0].tolist() == [1, 2]

@@ -9,7 +9,7 @@ import torch
 
 import mc2
 from mc2.core.modules import call_as
-from mc2.layers import grouped, moe_options
+from mc2.layers.experts import grouped, moe_options
 from tests.support import models, moe
 from tests.support.models import assert_agree
 from tests.support.pool import on_ranks

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import mc2
-from tests.support import models, npu_double
+from tests.support import fake_npu, models
+from tests.support.fake_npu import A2, A3
 from tests.support.layers import assert_as_stock, layer_of
-from tests.support.npu_double import A2, A3
 from tests.support.pool import device, on_ranks
 from tests.support.unsharded import PATHS, Case, assert_same, paths, restride
 
@@ -65,7 +65,7 @@ def test_all_ranks_get_the_same_bits(schedule, dtype, chunks):
 def test_the_vendors_operator_runs_only_where_it_is_documented(soc, mode, rows, backend):
     mc2.turbo_config.backend = "ascend"
     case = Case("row", bias=False, dtype=torch.bfloat16)
-    with npu_double.installed(soc), mode():
+    with fake_npu.installed(soc), mode():
         assert_same(mc2.matmul_all_reduce(case.x[:rows], case.weight.t(), None), case._out[:rows])
     assert paths() == {backend}
 
@@ -96,7 +96,7 @@ def test_a_recomputed_forward_is_not_taken_for_inference():
     case = Case("row", dtype=torch.bfloat16, group=models.start())
     layer = layer_of(case, WITHOUT_SEQUENCE_PARALLEL)
     mc2.enable(backend="ascend")
-    with npu_double.installed(A2) as double, torch.no_grad():
+    with fake_npu.installed(A2) as double, torch.no_grad():
         assert_same(layer.train()(case.x)[0], case._out)
         assert not double.calls
         assert_same(layer.eval()(case.x)[0], case._out)

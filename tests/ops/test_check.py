@@ -12,7 +12,7 @@ from mc2.backends.exchange import Exchange
 from mc2.core import collectives
 from mc2.core.log import logger
 from mc2.ops import checking
-from tests.support import models, npu_double
+from tests.support import fake_npu, models
 from tests.support.layers import layer_of
 from tests.support.pool import device, on_ranks
 from tests.support.unsharded import Case, Trace, within_limits
@@ -24,7 +24,7 @@ def test_a_wrong_operator_stops_every_rank(kind, fault):
     mc2.turbo_config.check = 1
     case = within_limits(kind, group=dist.new_group())
     message = rf"backend ascend differs .* {4 * dist.get_world_size()}x256x256 bfloat16 .* relative error of up to \d"
-    with npu_double.installed(fault=fault), pytest.raises(RuntimeError, match=message):
+    with fake_npu.installed(fault=fault), pytest.raises(RuntimeError, match=message):
         case.forward()
 
 
@@ -32,7 +32,7 @@ def test_a_wrong_operator_stops_every_rank(kind, fault):
 def test_a_fault_that_shows_only_in_backward_is_caught():
     mc2.turbo_config.check = 1
     case = within_limits("column", trains="x", group=dist.new_group())
-    with npu_double.installed(fault="average"):
+    with fake_npu.installed(fault="average"):
         out = case.forward()
         with pytest.raises(RuntimeError, match="matmul_reduce_scatter"):
             out.backward(case.grad)

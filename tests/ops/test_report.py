@@ -10,7 +10,7 @@ import torch
 import mc2
 from mc2.autograd.sums import sum_gradient
 from mc2.core.log import logger
-from tests.support import models, npu_double
+from tests.support import fake_npu, models
 from tests.support.layers import layer_of
 from tests.support.pool import on_ranks
 from tests.support.unsharded import Case, paths, within_limits
@@ -145,7 +145,7 @@ def test_an_adapters_transfer_before_a_fused_operator_is_counted_as_exposed():
     case = within_limits("column", trains="", group=models.start())
     layer = mc2.lora.inject(layer_of(case), rank=4, targets="*")
     mc2.enable()
-    with npu_double.installed():
+    with fake_npu.installed():
         layer(case.x)
     assert [(e.operation, e.k, e.overlapped) for e in mc2.report()] == [
         ("all_gather_matmul", 256, True),

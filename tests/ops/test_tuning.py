@@ -10,7 +10,7 @@ import torch.distributed as dist
 import mc2
 from mc2.core.call import REFERENCE, BackendPlan
 from mc2.ops import plan_file, tuning
-from tests.support import npu_double
+from tests.support import fake_npu
 from tests.support.pool import on_ranks
 from tests.support.unsharded import Case
 
@@ -65,7 +65,7 @@ def test_ranks_that_see_different_files_or_none_agree(tmp_path):
     assert path_taken(own) == "pipelined (direct x6)"
 
     rewrite(tmp_path / "shared.json", own, backend="ascend", schedule="", chunks=1)
-    with npu_double.installed() as double:  # a stored plan never overrides the operators' limits
+    with fake_npu.installed() as double:  # a stored plan never overrides the operators' limits
         assert path_taken(own) != "ascend"
     assert not double.calls
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import mc2
-from tests.support import npu_double
+from tests.support import fake_npu
 from tests.support.pool import on_ranks
 from tests.support.unsharded import OPERATION, PATHS, Case, Trace, assert_same, paths, within_limits
 
@@ -44,7 +44,7 @@ def test_pipelined_sends_no_padding(kind, schedule):
     ("sizes", "backend"), [([5, 4], "ascend"), ([3, 5], "ascend"), ([3, 1], "pipelined"), ([0, 4], "pipelined")]
 )
 def test_ascend_pads_a_slight_skew_and_hands_a_strong_one_over(kind, sizes, backend):
-    with npu_double.installed():
+    with fake_npu.installed():
         within_limits(kind, rows=sizes, trains="xb").check()
         assert paths() == {backend}
         mc2.turbo_config.all_gather_recomputation = False

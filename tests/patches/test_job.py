@@ -14,9 +14,9 @@ import torch.nn.functional as F
 
 import mc2
 from mc2.lora import base_check
-from tests.support import hf_models, models, training_double
+from tests.support import fake_training, hf_models, models
+from tests.support.fake_training import parse_args, rewind, run
 from tests.support.pool import Pool, close_pools
-from tests.support.training_double import parse_args, rewind, run
 
 pytestmark = [hf_models.needs_hf, pytest.mark.megatron]
 SMALL, LORA = "--mc2-lora-checkpoints adapters", "--use-mc2 --mc2-lora-rank 2"
@@ -245,8 +245,8 @@ def train_in_a_loop_of_its_own(folder):
     mc2.enable(lora_rank=2, lora_save=folder)
     with pytest.raises(ValueError, match="--mc2-lora-save needs Megatron-LM's training loop"):
         models.build()
-    with mock.patch.dict(sys.modules, {"megatron.training": training_double}):  # as if only for its parser
-        training_double._GLOBAL_ARGS = argparse.Namespace(train_iters=2)
+    with mock.patch.dict(sys.modules, {"megatron.training": fake_training}):  # as if only for its parser
+        fake_training._GLOBAL_ARGS = argparse.Namespace(train_iters=2)
         model = models.build()
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
     with pytest.raises(RuntimeError, match=r"a training loop of its own.* Call mc2.lora.save"):

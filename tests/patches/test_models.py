@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import mc2
-from tests.support import models, npu_double
+from tests.support import fake_npu, models
 from tests.support.models import Trainer, assert_agree
 from tests.support.pool import on_ranks
 from tests.support.unsharded import paths
@@ -124,7 +124,7 @@ def test_a_gpt_through_the_ascend_backend():
     models.start()
     model = models.build(dtype=torch.bfloat16, hidden_size=512, ffn_hidden_size=512, num_layers=1, init_method_std=0.02)
     stock = models.gradients(model, models.tokens())
-    with npu_double.installed() as double:
+    with fake_npu.installed() as double:
         mc2.enable(backend="ascend", check=1)
         assert_agree(models.gradients(model, models.tokens()), stock, tolerance=0.02)
     assert len(double.calls) == 5 + 2  # every forward, and the two row layers' backward

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from mc2.core import devices
-from tests.support import npu_double
+from tests.support import fake_npu
 from tests.support.commands import MC2, run, run_as_ranks, succeeded
 
 # What pretrain_gpt.py asks of the device before its first step, from the parts that megatron-core lacks.
@@ -78,7 +78,7 @@ def write_files(folder, files):
     for name, source in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(source)
-    return [folder, npu_double.PATH]
+    return [folder, fake_npu.PATH]
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +103,7 @@ def test_run_lets_the_adaptor_load_first_and_hides_the_flag_from_it(tmp_path):
 
 def test_without_mindspeed_the_npu_is_ready_before_the_script(tmp_path):
     (tmp_path / "job.py").write_text("import torch\nprint(torch.ones(1).cuda().is_npu, torch.cuda.device_count())")
-    result = succeeded(run([*MC2, "run", tmp_path / "job.py", "--use-mc2"], [npu_double.PATH]))
+    result = succeeded(run([*MC2, "run", tmp_path / "job.py", "--use-mc2"], [fake_npu.PATH]))
     assert result.stdout == "True 8\n"
     assert "never imported megatron.core" in result.stderr
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from tests.support import models, moe, training_double
+from tests.support import fake_training, models, moe
 from tests.support.pool import Pool, close_pools
 
 pytestmark = pytest.mark.megatron
@@ -21,7 +21,7 @@ def run(*flags, early=False):
 
     spec = gpt_layer_specs.get_gpt_layer_local_spec(moe.OPTIONS["num_moe_experts"])
     moe.use_kind(spec.submodules.mlp, "grouped")
-    config, trainer, generate = models.config, models.Trainer, training_double.generate_state_dict
+    config, trainer, generate = models.config, models.Trainer, fake_training.generate_state_dict
 
     def generate_state_dict(args, *rest):
         if early:
@@ -34,12 +34,12 @@ def run(*flags, early=False):
 
     with (
         mock.patch.object(models, "Trainer", trainer_in_fp32),
-        mock.patch.object(training_double, "_SWITCHES", f"{training_double._SWITCHES} moe-grouped-gemm"),
-        mock.patch.object(training_double, "generate_state_dict", generate_state_dict),
+        mock.patch.object(fake_training, "_SWITCHES", f"{fake_training._SWITCHES} moe-grouped-gemm"),
+        mock.patch.object(fake_training, "generate_state_dict", generate_state_dict),
         mock.patch.object(models, "config", lambda **fields: config(**fields | OPTIONS)),
         mock.patch.object(gpt_layer_specs, "get_gpt_layer_local_spec", lambda **_: spec),
     ):
-        job = training_double.run(JOB, *flags, "--no-mc2-grouped-experts" * early)
+        job = fake_training.run(JOB, *flags, "--no-mc2-grouped-experts" * early)
     return job.losses, any(".experts." in name and "lora" in name for name, _ in job.model.named_parameters())
 
 
@@ -48,9 +48,9 @@ def resume_twice(folder):
         early, later, attention = (f"{folder}/{kind}-{name}" for name in ("early", "later", "attention"))
         job = f"--ckpt-format {kind} --train-iters 6"
         whole, _ = run(job, "--save", early, early=True)
-        training_double.rewind(early, 2)
+        fake_training.rewind(early, 2)
         assert run(job, "--load", early, "--save", later) == (pytest.approx(whole[2:], abs=1e-6), False)
-        training_double.rewind(later, 4)
+        fake_training.rewind(later, 4)
         assert run(job, "--load", later) == (pytest.approx(whole[4:], abs=1e-6), False)
 
         run(job, "--train-iters 2 --mc2-lora-targets linear_qkv --save", attention)

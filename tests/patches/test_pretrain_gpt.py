@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import npu_double
+from tests.support import fake_npu
 from tests.support.commands import MC2, run_as_ranks, succeeded
 
 CHECKOUT = os.environ.get("MC2_TEST_MEGATRON_LM")
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.skipif(not CHECKOUT, reason="set MC2_TEST_MEGATRON_LM t
 def pretrain(*flags):
     """The loss of each step, and all that was printed."""
     command = [*MC2, "run", Path(CHECKOUT, "pretrain_gpt.py"), *FLAGS.split(), *flags]
-    results = run_as_ranks(2, command, path=[npu_double.PATH, CHECKOUT])
+    results = run_as_ranks(2, command, path=[fake_npu.PATH, CHECKOUT])
     printed = "".join(succeeded(result).stdout + result.stderr for result in results)
     losses = [float(loss) for loss in re.findall(r"lm loss: (\S+)", printed)]
     print(*flags, losses)

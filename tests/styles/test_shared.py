@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import mc2
 from mc2.autograd import passes
 from mc2.styles import RowwiseParallel, SharedColwiseParallel
-from tests.support import npu_double, strict_transport
+from tests.support import fake_npu, strict_transport
 from tests.support.plain_torch import mesh_of, needs_fsdp2, whole
 from tests.support.pool import on_ranks
 from tests.support.timeline import exposed, timeline
@@ -223,7 +223,7 @@ def test_the_transfers_are_overlapped_or_reach_the_vendors_operators(frozen):
         check()
     assert "send1" in events
     assert exposed(events) == []
-    with npu_double.installed() as double, mc2.turbo_config.override(backend="ascend"):
+    with fake_npu.installed() as double, mc2.turbo_config.override(backend="ascend"):
         check()
     assert double.calls == [("gather", False), ("scatter", None)][: 1 + frozen]
 

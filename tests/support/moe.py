@@ -47,7 +47,7 @@ def use_kind(moe_spec, kind):
         moe_spec.submodules.experts = ModuleSpec(experts.GroupedMLP)
         return
     name = "mindspeed.te.pytorch.module.grouped_linear"
-    file = Path(__file__).parent / "stand_ins" / f"{name.replace('.', '/')}.py"
+    file = Path(__file__).parent / "fakes" / f"{name.replace('.', '/')}.py"
     source = importlib.util.spec_from_file_location(name, file)
     source.loader.exec_module(stand_in := importlib.util.module_from_spec(source))
     cls = stand_in.MindSpeedTEGroupedLinear if kind == "te" else stand_in.MindSpeedTEPerformanceGroupedLinear

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import hf_models, npu_double
+from tests.support import fake_npu, hf_models
 from tests.support.commands import MC2, run_as_ranks, succeeded
 from tests.support.real_mindspeed import with_adaptor
 
@@ -63,7 +63,7 @@ class Script:
         if stack == "megatron":
             self.flags += " --transformer-impl local"
         else:
-            self.path.insert(0, npu_double.PATH)
+            self.path.insert(0, fake_npu.PATH)
             self.flags += " --use-flash-attn"
         if stack == "mindspeed":
             self.file = with_adaptor(self.file, folder)
@@ -71,7 +71,7 @@ class Script:
     def results(self, *flags, tp=2, world=None):
         words = f"{self.flags} --tensor-model-parallel-size {tp} {'--sequence-parallel' * (tp > 1)}".split()
         command = [*MC2, "run", self.file, *words, *" ".join(map(str, flags)).split()]
-        with mock.patch.dict("os.environ", npu_double.ENVIRONMENT, CUDA_DEVICE_MAX_CONNECTIONS="1"):
+        with mock.patch.dict("os.environ", fake_npu.ENVIRONMENT, CUDA_DEVICE_MAX_CONNECTIONS="1"):
             return run_as_ranks(world or tp, command, path=self.path)
 
     def __call__(self, *flags, **layout):

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from tests.support import npu_double
+from tests.support import fake_npu
 from tests.support.commands import MC2, run_as_ranks, succeeded
 
 MODEL = """
@@ -45,8 +45,8 @@ def launch(checkouts, script, *flags, world=2):
     """``mc2 run`` if one of mc2's flags is given, and plain Python otherwise."""
     words = " ".join(map(str, (MODEL, *flags))).split()
     runner = [*MC2, "run"] if any("mc2" in word for word in words if word.startswith("--")) else [sys.executable]
-    with mock.patch.dict("os.environ", npu_double.ENVIRONMENT, CUDA_DEVICE_MAX_CONNECTIONS="1"):
-        results = run_as_ranks(world, [*runner, script, *words], path=[npu_double.PATH, *checkouts])
+    with mock.patch.dict("os.environ", fake_npu.ENVIRONMENT, CUDA_DEVICE_MAX_CONNECTIONS="1"):
+        results = run_as_ranks(world, [*runner, script, *words], path=[fake_npu.PATH, *checkouts])
     printed = "".join(succeeded(result).stdout + result.stderr for result in results)
     losses, norms = (list(map(float, re.findall(rf"{name}: (\S+)", printed))) for name in ("lm loss", "grad norm"))
     counts = re.search(r"(\d+) of (\d+) transfers were overlapped", printed)

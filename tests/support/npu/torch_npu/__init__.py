@@ -2,7 +2,7 @@
 
 With its parent folder on PYTHONPATH, whole programs run on it, MindSpeed among them. It imports neither mc2 nor
 MindSpeed. NPU_DOUBLE_SOC sets the SoC version, which is an Atlas A2's by default, and NPU_DOUBLE_FAULT makes the
-fused operators wrong. tests/support/npu_double.py imports it under another name, and then it changes nothing.
+fused operators wrong. tests/support/fake_npu.py imports it under another name, and then it changes nothing.
 """
 
 if __name__ == "torch_npu":

@@ -18,15 +18,15 @@ def transfer(op, plan, shards):
     """The pieces that the step was given, after checking what was moved."""
     rank, world, pieces, worked = dist.get_rank(), len(shards), [], []
     call = SharedCall(op, shards, 3, 3, torch.float64, torch.device("cpu"), dist.group.WORLD, keep_gathered=True)
-    whole, rider, numbers = integers(call.rows, 3), integers(call.rows, 2, seed=1), torch.arange(call.rows)
+    whole, side_tensor, numbers = integers(call.rows, 3), integers(call.rows, 2, seed=1), torch.arange(call.rows)
 
     def own(tensor):
         return tensor if op == ALL_REDUCE else tensor.split(shards)[rank]
 
-    def consume(piece, rows, rider_rows):
+    def consume(piece, rows, side_rows):
         pieces.append(piece.read(numbers).tolist())
         assert torch.equal(rows, piece.read(whole))
-        assert torch.equal(rider_rows[0], piece.read(rider))
+        assert torch.equal(side_rows[0], piece.read(side_tensor))
         piece.write(copy, lambda place: place.copy_(rows))
 
     def produce(piece, out):
@@ -35,14 +35,14 @@ def transfer(op, plan, shards):
 
     if op == GATHER:
         copy = torch.full_like(whole, torch.nan)
-        moved = TRANSFERS[plan.backend].gather(call, plan, own(whole), consume, [own(rider)])
-        assert all(map(torch.equal, (copy, moved.rows, *moved.riders), (whole, whole, rider)))
+        moved = TRANSFERS[plan.backend].gather(call, plan, own(whole), consume, [own(side_tensor)])
+        assert all(map(torch.equal, (copy, moved.rows, *moved.side_tensors), (whole, whole, side_tensor)))
     else:
-        moved = TRANSFERS[plan.backend].reduce(call, plan, produce, [rider], lambda: worked.append(len(pieces)))
+        moved = TRANSFERS[plan.backend].reduce(call, plan, produce, [side_tensor], lambda: worked.append(len(pieces)))
         assert torch.equal(moved.rows, own(whole) * world * (world + 1) / 2)
-        assert torch.equal(moved.riders[0], own(rider) * world)
+        assert torch.equal(moved.side_tensors[0], own(side_tensor) * world)
         assert worked == [len(pieces)]
-        assert torch.equal(rider, integers(call.rows, 2, seed=1))
+        assert torch.equal(side_tensor, integers(call.rows, 2, seed=1))
     return pieces
 
 

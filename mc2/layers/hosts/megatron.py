@@ -18,8 +18,8 @@ from torch.compiler import is_compiling
 from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE
 from mc2.core import patch_state
 from mc2.layers import fp8_rules
-from mc2.layers import megatron_rules as rules
-from mc2.layers.run import DISABLED, NO_PARTS, LayerCall, is_running, parts_of, run
+from mc2.layers.hosts import megatron_rules as rules
+from mc2.layers.run import DISABLED, NO_ADDONS, LayerCall, addons_of, is_running, run
 
 _MATMUL = "_forward_impl"
 
@@ -58,7 +58,7 @@ def entered(cls: type) -> type:
 
 def at_matmul(layer: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """Stands for one of Megatron's two linear functions. ``layer`` is None if the caller is not known."""
-    if patch_state.undo is None and parts_of(layer) is NO_PARTS:
+    if patch_state.undo is None and addons_of(layer) is NO_ADDONS:
         return stock(*args, **kwargs)
     # Under torch.compile the graph breaks here: the choice reads live attributes, and main_grad is a side effect.
     return (_uncompiled_matmul if is_compiling() else _matmul)(layer, stock, args, kwargs)
@@ -79,7 +79,7 @@ def _matmul(layer: Any, stock: Callable[..., Tensor], args: tuple[Any, ...], kwa
     else:
         layout = COLUMN if options["sequence_parallel"] else COLUMN_WHOLE_SEQUENCE
         refusal, exposed = rules.column_refusal(layer, stock, options), layout.forward
-    if needs_mc2 := parts_of(layer).precision is not None:
+    if needs_mc2 := addons_of(layer).precision is not None:
         if weight is not layer.weight or options.get("output_dtype") not in (None, x.dtype):
             raise ValueError("mc2: a quantized layer takes no other weight and no output_dtype. Leave it unquantized.")
     elif patch_state.undo is None:
@@ -120,7 +120,7 @@ def _entries(cls: type, inherited: Mapping[str, Any]) -> dict[str, Any]:
 
     @functools.wraps(inherited["forward"])
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 1 and (patch_state.undo is not None or parts_of(layer).precision is not None):
+        if len(args) + len(kwargs) == 1 and (patch_state.undo is not None or addons_of(layer).precision is not None):
             x = args[0] if args else kwargs["input_"]
             result = (_uncompiled_row if is_compiling() else _row)(layer, inherited["forward"], x)
             if result is not None:

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mc2
 from mc2.autograd import loss
-from mc2.bench.checks import CHECKS, Setup
-from mc2.bench.verdicts import judge
-from tests.support import models, npu_double
+from mc2.verify.checks import CHECKS, Setup
+from mc2.verify.verdicts import judge
+from tests.support import fake_npu, models
 from tests.support.pool import on_ranks
 
 NAMED = {check.name: check for check in CHECKS}
@@ -89,7 +89,7 @@ def test_each_result_of_the_embedding_and_the_fused_loss_is_compared(dtype):
 @on_ranks(2, cpu_only=True)
 def test_operators_that_swap_two_ranks_rows_are_found():
     for name in [name for name in NAMED if NAMED[name].needs_operators and name != "all-reduce"]:
-        with npu_double.installed(npu_double.ASCEND_950 if name == "fp8" else npu_double.A2, fault="swap"):
+        with fake_npu.installed(fake_npu.ASCEND_950 if name == "fp8" else fake_npu.A2, fault="swap"):
             found = on_the_operators(name)
         assert (name, found.result, found.why[:8], found.path[:6]) == (name, "FAILED", "mismatch", "ascend")
 
@@ -109,7 +109,7 @@ def test_a_kernel_that_overwrites_main_grad_is_found():
 @on_ranks(2, cpu_only=True)
 @pytest.mark.parametrize("scale", ["x1_scale", "x2_scale"])
 def test_an_operator_that_reads_a_neighbours_int8_scale_is_found(scale):
-    with npu_double.installed() as double:
+    with fake_npu.installed() as double:
         scatter = double.npu_mm_reduce_scatter_base
         double.npu_mm_reduce_scatter_base = lambda *args, **options: scatter(
             *args, **{name: value.roll(1) if name == scale else value for name, value in options.items()}
@@ -121,7 +121,7 @@ def test_an_operator_that_reads_a_neighbours_int8_scale_is_found(scale):
 @on_ranks(2, cpu_only=True)
 @pytest.mark.parametrize(("factors", "where"), [((2, 2), "in the output"), ((1, 1.01), "differ between ranks")])
 def test_an_all_reduce_that_is_wrong_or_differs_between_ranks_is_found(factors, where):
-    with npu_double.installed() as double:
+    with fake_npu.installed() as double:
         operator = double.npu_mm_all_reduce_base
         double.npu_mm_all_reduce_base = lambda *args: operator(*args) * factors[dist.get_rank()]
         found = on_the_operators("all-reduce")
@@ -130,7 +130,7 @@ def test_an_all_reduce_that_is_wrong_or_differs_between_ranks_is_found(factors, 
 
 @on_ranks(2, cpu_only=True)
 def test_a_check_that_misses_its_path_says_so():
-    with npu_double.installed(npu_double.A3):
+    with fake_npu.installed(fake_npu.A3):
         all_reduce = on_the_operators("all-reduce")
         assert on_the_operators("linears").result == "ok"
         int8 = on_the_operators("int8")  # its backward, in 16 bits, does reach the operators

@@ -17,10 +17,11 @@ from torch.compiler import is_compiling
 
 from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE
 from mc2.core import patch_state
-from mc2.core.modules import home_of
-from mc2.layers import fp8_rules, megatron, mindspeed_lora
-from mc2.layers import megatron_rules as rules
-from mc2.layers.run import DISABLED, NO_PARTS, LayerCall, is_running, parts_of, run
+from mc2.core.modules import defining_module
+from mc2.layers import fp8_rules
+from mc2.layers.hosts import megatron, mindspeed_lora
+from mc2.layers.hosts import megatron_rules as rules
+from mc2.layers.run import DISABLED, NO_ADDONS, LayerCall, addons_of, is_running, run
 
 _LINEARS = "mindspeed.te.pytorch.module.linear"
 _NORM_LINEARS = "mindspeed.te.pytorch.module.layernorm_column_parallel_linear"
@@ -93,7 +94,7 @@ def _entries(cls: type, inherited: Mapping[str, Any]) -> dict[str, Any]:
 
     @functools.wraps(inherited["forward"])
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if patch_state.undo is None and parts_of(layer) is NO_PARTS:
+        if patch_state.undo is None and addons_of(layer) is NO_ADDONS:
             return inherited["forward"](layer, *args, **kwargs)
         return (uncompiled if is_compiling() else enter)(layer, rules.beneath_ours(inherited["forward"]), args, kwargs)
 
@@ -119,7 +120,7 @@ def _norm_linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[s
     if (refusal := _own_feature(layer)) is None:
         return forward(layer, *args, **kwargs)
     x = args[0] if args else kwargs["inp"]
-    if parts_of(layer).adapter is not None:  # MindSpeed's code keeps its normalised input to itself
+    if addons_of(layer).adapter is not None:  # MindSpeed's code keeps its normalised input to itself
         x = _normalize(layer, x)
     return _run(describe(layer), refusal, x, layer.weight, lambda: forward(layer, *args, **kwargs)[0])
 
@@ -127,13 +128,13 @@ def _norm_linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[s
 def _linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = dict(zip(("input_", "weight"), args, strict=False), **kwargs)
     weight = layer.weight if given.get("weight") is None else given["weight"]
-    if weight is not layer.weight and parts_of(layer).precision is not None:
+    if weight is not layer.weight and addons_of(layer).precision is not None:
         raise ValueError("mc2: a quantized layer takes no other weight. Leave it unquantized.")
     if weight is None or "input_" not in given or is_running(layer):
         return forward(layer, *args, **kwargs)
     call, bias = describe(layer), None if layer.skip_bias_add else layer.bias
     refusal = _own_feature(layer) or rules.shared_expert_refusal(layer) or rules.operand_refusal(weight, bias)
-    if home_of(forward) != _LINEARS or given.keys() - {"input_", "weight"}:
+    if defining_module(forward) != _LINEARS or given.keys() - {"input_", "weight"}:
         refusal = refusal or rules.REPLACED
     elif call.layout is LOCAL or layer.is_expert:
         refusal = refusal or rules.why_local(layer, call.group, False)
@@ -146,7 +147,7 @@ def _linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 def _run(call: LayerCall, refusal: str | None, x: Tensor, weight: Tensor, stock: Callable[[], Tensor]) -> Any:
     layer = call.module
-    needs_mc2 = parts_of(layer).precision is not None
+    needs_mc2 = addons_of(layer).precision is not None
     if patch_state.undo is None and not needs_mc2:
         refusal = DISABLED
     elif isinstance(refusal, fp8_rules.NothingToHide) and fp8_rules.covers(layer):
@@ -161,6 +162,6 @@ def _own_feature(layer: Any) -> str | None:
     flag = next((flag for option, flag in _OWN_FEATURES.items() if getattr(layer.config, option, None)), None)
     if flag is None and layer.fp8_meta.is_fp8_enable():
         flag = "fp8_autocast"
-    if flag is not None and parts_of(layer).precision is not None:
+    if flag is not None and addons_of(layer).precision is not None:
         raise ValueError(f"mc2: a quantized layer cannot run under MindSpeed's {flag}. Drop it, or drop mc2.quantize.")
     return flag and f"{flag} is in use, which mc2 leaves to MindSpeed"

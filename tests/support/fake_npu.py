@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from mc2.backends import ascend_experts, ascend_limits
+from mc2.backends.ascend import limits, moe_operators
 from tests.support.npu.torch_npu import _hccl
 from tests.support.npu.torch_npu._ai_cpu import AiCpu
 from tests.support.npu.torch_npu._fused import Double
@@ -41,8 +41,8 @@ def installed(soc=A2, fault=None, takes_int8=True):
         with mock.patch.multiple(dist.ProcessGroup, **methods):
             yield double
     finally:
-        ascend_limits._terms.clear()
-        ascend_experts._hosts.clear()
+        limits._terms.clear()
+        moe_operators._hosts.clear()
         del sys.modules["torch_npu"]
         if before:
             sys.modules["torch_npu"] = before
@@ -51,8 +51,8 @@ def installed(soc=A2, fault=None, takes_int8=True):
 @contextlib.contextmanager
 def small_volumes(double):
     """The MoE operators' limits in kilobytes, on both sides. At their real size, one test would move gigabytes."""
-    limits = {name: getattr(ascend_experts, name) // 1024 for name in ("_LEAST_BYTES", "_MOST_BYTES")}
-    with mock.patch.object(double, "megabyte", 1024), mock.patch.multiple(ascend_experts, **limits):
+    limits = {name: getattr(moe_operators, name) // 1024 for name in ("_LEAST_BYTES", "_MOST_BYTES")}
+    with mock.patch.object(double, "megabyte", 1024), mock.patch.multiple(moe_operators, **limits):
         yield
 
 

@@ -3,7 +3,8 @@
 from contextlib import ExitStack
 from typing import Any, Protocol
 
-from mc2.layers import expert_linears, megatron, mindspeed
+from mc2.layers.experts import expert_linears
+from mc2.layers.hosts import megatron, mindspeed
 from mc2.layers.run import LayerCall
 
 

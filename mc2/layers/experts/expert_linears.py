@@ -14,7 +14,8 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module, ModuleList, Parameter
 
 from mc2.autograd.passes import LOCAL
-from mc2.layers import grouped, megatron
+from mc2.layers.experts import grouped
+from mc2.layers.hosts import megatron
 from mc2.layers.run import LayerCall
 
 AS_BEFORE = (

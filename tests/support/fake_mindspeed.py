@@ -18,7 +18,7 @@ def installed():
     """Also a decorator. Each use imports the modules afresh."""
     patch_state.applied_for_good.discard("mindspeed_lora")
     try:
-        with mock.patch.object(sys, "path", [str(Path(__file__).parent / "stand_ins"), *sys.path]):
+        with mock.patch.object(sys, "path", [str(Path(__file__).parent / "fakes"), *sys.path]):
             yield
     finally:
         for name in [name for name in sys.modules if name.startswith("mindspeed")]:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mc2.backends.ascend_limits import A2, A3, hccl_backend, soc_family, vendor
+from mc2.backends.ascend.limits import A2, A3, hccl_backend, soc_family, vendor
 from mc2.core import collectives
 from mc2.core.call import DISPATCH, SharedCall, dtype_name
 from mc2.core.config import Settings

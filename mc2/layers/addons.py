@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mc2.layers.hosts import host_of
 from mc2.layers.model_layers import Linear, checkpoint_entry
-from mc2.layers.run import NO_PARTS, parts_of
+from mc2.layers.run import NO_ADDONS, addons_of
 
 
-class PartTensor(NamedTuple):
+class AddOnTensor(NamedTuple):
     """A tensor that a part keeps on its layer."""
 
     name: str
@@ -23,8 +23,8 @@ class PartTensor(NamedTuple):
     keeps_dtype: bool = False  # through .to() and .bfloat16()
 
 
-class Part:
-    tensors: list[PartTensor]
+class AddOn:
+    tensors: list[AddOnTensor]
 
     def bypassed(self, x: Tensor, out: Tensor) -> Tensor:
         """The right output, after a subclass has multiplied by itself, or in slices, and so never reached ``run``."""
@@ -37,40 +37,42 @@ class Part:
         """Check or change them before they are read."""
 
 
-def attach(linear: Linear, **slots: Part | None) -> None:
+def attach(linear: Linear, **slots: AddOn | None) -> None:
     """Fill or empty the slots ``precision`` and ``adapter``. A layer left with no part has its own class again."""
     layer, own = linear.layer, vars(linear.layer)
-    parts = parts_of(layer)._replace(**slots)
+    addons = addons_of(layer)._replace(**slots)
     plain: type = getattr(layer, "mc2_plain_class", type(layer))
-    if parts == NO_PARTS or (host := host_of(layer)) is None:
+    if addons == NO_ADDONS or (host := host_of(layer)) is None:
         layer.__class__ = plain
-        del own["mc2_parts"]
+        del own["mc2_addons"]
     else:
-        layer.__class__ = _with_parts(plain, host.entered(plain))
-        own.update(mc2_parts=parts, mc2_name=linear.name.rpartition(".")[2])
+        layer.__class__ = _with_addons(plain, host.entered(plain))
+        own.update(mc2_addons=addons, mc2_name=linear.name.rpartition(".")[2])
 
 
 @functools.cache
-def _with_parts(plain: type, entered: type) -> type:
+def _with_addons(plain: type, entered: type) -> type:
     # The entry goes behind any subclass, whose own forward therefore still runs.
     bases = (entered,) if issubclass(entered, plain) else (plain, entered)
-    return type(plain.__name__, (_WithParts, *bases), {"mc2_plain_class": plain})
+    return type(plain.__name__, (_WithAddOns, *bases), {"mc2_plain_class": plain})
 
 
-class _WithParts(torch.nn.Module):
+class _WithAddOns(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         vars(self)["mc2_has_run"] = False
         out, bias = super().forward(*args, **kwargs)
         if not self.mc2_has_run:
-            for part in self._parts():
-                out = part.bypassed(args[0] if args else kwargs["input_"], out)
+            for addon in self._addons():
+                out = addon.bypassed(args[0] if args else kwargs["input_"], out)
         return out, bias
 
-    def _parts(self) -> Iterator[Part]:
-        return filter(None, parts_of(self))
+    def _addons(self) -> Iterator[AddOn]:
+        return filter(None, addons_of(self))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        uncast = [getattr(self, tensor.name) for part in self._parts() for tensor in part.tensors if tensor.keeps_dtype]
+        uncast = [
+            getattr(self, tensor.name) for addon in self._addons() for tensor in addon.tensors if tensor.keeps_dtype
+        ]
 
         def keeping_dtype(tensor: Tensor) -> Tensor:
             changed = fn(tensor)
@@ -81,19 +83,19 @@ class _WithParts(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for part in self._parts():
-            part.saving(destination, prefix)
+        for addon in self._addons():
+            addon.saving(destination, prefix)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        for part in self._parts():
-            part.loading(state_dict, prefix)
+        for addon in self._addons():
+            addon.loading(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         entries = super().sharded_state_dict(prefix, sharded_offsets, metadata)  # type: ignore[misc]
         weight_entry, place = entries[prefix + "weight"], "".join(f".{index}" for _, index, _ in sharded_offsets)
-        for part in self._parts():
-            for name, dim, key, is_gated, is_stacked, _ in part.tensors:
+        for addon in self._addons():
+            for name, dim, key, is_gated, is_stacked, _ in addon.tensors:
                 key, offsets = (prefix + key, sharded_offsets) if is_stacked else (prefix + key + place, ())
                 entries[prefix + name] = checkpoint_entry(
                     self, getattr(self, name), key, dim, is_gated, offsets, weight_entry

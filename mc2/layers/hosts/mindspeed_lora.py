@@ -16,9 +16,10 @@ from torch import Tensor
 from mc2.autograd.in_place import add_product_
 from mc2.autograd.passes import LOCAL
 from mc2.core import patch_state
-from mc2.layers import fp8_rules, megatron
-from mc2.layers import megatron_rules as rules
-from mc2.layers.run import LayerCall, is_running, parts_of, run
+from mc2.layers import fp8_rules
+from mc2.layers.hosts import megatron
+from mc2.layers.hosts import megatron_rules as rules
+from mc2.layers.run import LayerCall, addons_of, is_running, run
 
 _HOME = "mindspeed_llm.tasks.posttrain.lora.cc_lora_forward"
 _IMPORTER = "mindspeed_llm.tasks.posttrain.lu_lora.layers.tp_lu_lora_linear"
@@ -33,8 +34,8 @@ class _Factors(NamedTuple):
     def down(self, call: LayerCall, x: Tensor, *_: Any) -> Tensor:
         return F.linear(x, self.a)
 
-    def up(self, call: LayerCall, out: Tensor, rider: Tensor) -> Tensor:
-        return add_product_(out, rider, self.b, self.scale)
+    def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor) -> Tensor:
+        return add_product_(out, side_tensor, self.b, self.scale)
 
 
 def enter_all(stack: ExitStack) -> None:
@@ -56,7 +57,7 @@ def _entry(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def forward(input_: Tensor, base_layer: Any, weight_a: Tensor, weight_b: Tensor, scaling: float) -> Any:
         layer, theirs = base_layer, functools.partial(stock, input_, base_layer, weight_a, weight_b, scaling)
-        is_quantized = parts_of(layer).precision is not None
+        is_quantized = addons_of(layer).precision is not None
         if (patch_state.undo is None and not is_quantized) or megatron.is_column(layer) is None or is_running(layer):
             return theirs()
         call = megatron.describe(layer)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import mc2
-from mc2.backends.ascend_limits import LEAST_K
+from mc2.backends.ascend.limits import LEAST_K
 from mc2.bench import gpt, moe
 from mc2.core import collectives
 from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, GATHER, SCATTER
@@ -186,8 +186,8 @@ def _embedding(setup: Setup) -> Iterator[Trial]:
         (out := layer(ids)).backward(grad.clone())
         return {"the embedding's output": out.detach(), "the embedding's gradient": main_grad + layer.weight.grad}
 
-    for fusion in (False, True):
-        config = gpt.transformer_config(world, world, 1, setup.dtype, gradient_accumulation_fusion=fusion)
+    for accumulate_main_grad in (False, True):
+        config = gpt.transformer_config(world, world, 1, setup.dtype, gradient_accumulation_fusion=accumulate_main_grad)
         layer = VocabParallelEmbedding(
             words, setup.hidden, init_method=config.init_method, reduce_scatter_embeddings=True, config=config
         ).to(setup.device)

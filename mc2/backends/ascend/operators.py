@@ -1,4 +1,4 @@
-"""The calls of torch_npu's fused operators. ``ascend_limits`` has admitted each call before it gets here."""
+"""The calls of torch_npu's fused operators. ``limits`` has admitted each call before it gets here."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mc2.backends import padding
-from mc2.backends.ascend_limits import hccl_backend, uses_aiv, vendor
+from mc2.backends.ascend.limits import hccl_backend, uses_aiv, vendor
 from mc2.core.call import ALL_REDUCE, GATHER, SharedCall
 from mc2.core.eight_bit import Operand, Quantized
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.core import patch_state
-from mc2.core.modules import home_of
+from mc2.core.modules import defining_module
 from mc2.core.origin import replaced_by
 from mc2.layers.fp8_rules import NothingToHide
-from mc2.layers.run import NO_PARTS, parts_of
+from mc2.layers.run import NO_ADDONS, addons_of
 
 LAYERS = "megatron.core.tensor_parallel.layers"
 TRAINABLE, FROZEN = "linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight"
@@ -116,7 +116,7 @@ def shared_expert_refusal(layer: Any) -> str | None:
     """MindSpeed swaps two collectives around this column layer, to hand in its input and take out its gradient."""
     if "fb_overlap" not in torch.distributed._all_gather_base.__module__:
         return None
-    if parts_of(layer) is not NO_PARTS:
+    if addons_of(layer) is not NO_ADDONS:
         raise ValueError(
             f"mc2: {_SHARED_EXPERT}, and would lose the input gradient of an adapted or quantized one. "
             "Drop --moe-fb-overlap."
@@ -178,7 +178,7 @@ def _is_megatrons(matmul: Any) -> bool:
     if matmul is None or type(matmul) is MethodType:
         is_own = matmul is None or getattr(matmul, "__globals__", None) is namespace
         return is_own and wrappers.items() <= namespace.items()
-    if home_of(matmul) == _CHOOSES_BY_WEIGHT:
+    if defining_module(matmul) == _CHOOSES_BY_WEIGHT:
         return beneath_ours(getattr(matmul, "__wrapped__", matmul)) is beneath_ours(wrappers.get(TRAINABLE))
     return matmul in wrappers.values()
 
@@ -219,7 +219,7 @@ def _why_changed(row_class: type, *skipped: Any) -> str | None:
 
 def beneath_ours(function: Any) -> Any:
     """The function without the wrappers that mc2 has put around it."""
-    while home_of(function).startswith("mc2."):
+    while defining_module(function).startswith("mc2."):
         function = function.__wrapped__
     return function
 

@@ -13,14 +13,15 @@ from mc2.autograd.precision import FP8
 from mc2.backends.grouped import Groups
 from mc2.core.config import current_settings
 from mc2.core.eight_bit import Operand
-from mc2.core.modules import call_as, copy_with, home_of
-from mc2.layers import fp8_rules, moe_options
-from mc2.layers.run import parts_of
+from mc2.core.modules import call_as, copy_with, defining_module
+from mc2.layers import fp8_rules
+from mc2.layers.experts import moe_options
+from mc2.layers.run import addons_of
 
 # Other subclasses of GroupedMLP make transfers of their own, or hold further weights.
 _ONE_MODULE = ("GroupedMLP", "MindSpeedGmmExperts", "MindSpeedTpExtendEpGmmExperts")
 _MINDSPEEDS_TE = "mindspeed.te.pytorch.module."
-_KNOWN_HOMES = ("megatron.core.", "mindspeed.core.", _MINDSPEEDS_TE)
+_KNOWN_MODULES = ("megatron.core.", "mindspeed.core.", _MINDSPEEDS_TE)
 LINEARS = ("linear_fc1", "linear_fc2")
 
 Fused = Sequence[FusedProduct | None]
@@ -64,7 +65,7 @@ def refusal(module: Any) -> str | None:
             return f"mc2 cannot run a part of the experts of {type(linear).__name__}"
     banks = banks_of(module)
     for holder in (bank.holder for bank in banks):
-        if not (home := home_of(_own_forward(holder))).startswith(_KNOWN_HOMES):
+        if not (home := defining_module(_own_forward(holder))).startswith(_KNOWN_MODULES):
             return f"{home or 'another package'} has changed the experts"
         weights = {weight for bank in banks for weight in bank.names}
         if others := [key for key, value in holder._parameters.items() if value is not None and key not in weights]:
@@ -176,16 +177,22 @@ def _operands(module: Any, index: int, dtype: torch.dtype) -> tuple[Sequence[Ope
     bank, layers = banks_of(module)[index], [getattr(x, LINEARS[index]) for x in getattr(module, "local_experts", ())]
     for layer in layers:  # Megatron's DDP gathers a module's parameters in its pre-hook, and nothing else calls these
         call_as(layer, lambda: None)
-    adapter = next(filter(None, (parts_of(layer).adapter for layer in layers)), None)
+    adapter = next(filter(None, (addons_of(layer).adapter for layer in layers)), None)
     update = adapter and adapter.for_experts(layers, dtype)
     if layers and "weight" in layers[0]._parameters:
-        parts = [parts_of(layer).precision for layer in layers]
+        parts = [addons_of(layer).precision for layer in layers]
         return [(part.stored() if part else x.weight).t() for x, part in zip(layers, parts, strict=True)], None, update
     weights = [getattr(bank.holder, name) for name in bank.names]
     if not bank.is_stacked:
         return [weight.t() for weight in weights], None, update
-    fusion = getattr(module.config, "gemm_gradient_accumulation_fusion", False) and hasattr(weights[0], "main_grad")
-    return unbind(weights[0], bank.shape, fusion), weights[0].main_grad.view(bank.shape) if fusion else None, update
+    accumulate_main_grad = getattr(module.config, "gemm_gradient_accumulation_fusion", False) and hasattr(
+        weights[0], "main_grad"
+    )
+    return (
+        unbind(weights[0], bank.shape, accumulate_main_grad),
+        weights[0].main_grad.view(bank.shape) if accumulate_main_grad else None,
+        update,
+    )
 
 
 def _own_forward(module: Any) -> Any:

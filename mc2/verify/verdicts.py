@@ -10,9 +10,9 @@ from torch import Tensor
 import mc2
 from mc2.bench import paths
 from mc2.bench.cases import fused
-from mc2.bench.checks import LOSS, Check, Setup
 from mc2.core import collectives
 from mc2.core.call import EXPERTS, MATMUL
+from mc2.verify.checks import LOSS, Check, Setup
 
 # The largest relative difference, in a row of a layer's result or in one parameter's gradient, that rounding explains.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -1,0 +1,1 @@
+"""Grouped-GEMM experts, which keep all their weights in one module."""

@@ -1,0 +1,1 @@
+"""What ``mc2 verify`` runs, and how it judges the results."""
