@@ -12,6 +12,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
 from mc2.autograd.linear import Recomputation
+from mc2.core.errors import Mc2ValueError
 from mc2.layers.norm import Normalization, norm_parameters
 from mc2.layers.run import recomputed_by
 from mc2.patches import torch_norm
@@ -38,8 +39,8 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
         if getattr(config, "recompute_norm", False):
             # It would free the output of the spec's IdentityOp, which is the residual.
-            raise ValueError(
-                "mc2: MindSpeed's --recompute-norm cannot be used with mc2's layer spec, which makes the normalised "
+            raise Mc2ValueError(
+                "MindSpeed's --recompute-norm cannot be used with mc2's layer spec, which makes the normalised "
                 "activation again by itself. Drop --recompute-norm, or drop --spec."
             )
         super().__init__(input_size, output_size, config=config, **options)
@@ -82,8 +83,8 @@ class _FixedQKV(LayerNormColumnParallelLinear):
 
     def __init__(self, *sizes: int, config: Any, **options: Any) -> None:
         if ignored := [option for option in _CHOOSE_ANOTHER_SPEC if getattr(config, option, None)]:
-            raise ValueError(
-                f"mc2: gpt_layer_spec is a plain dense layer, and would ignore {', '.join(ignored)}. "
+            raise Mc2ValueError(
+                f"gpt_layer_spec is a plain dense layer, and would ignore {', '.join(ignored)}. "
                 "Drop --spec, or name a spec of your own, such as one made by mc2.spec.get_gpt_layer_spec."
             )
         super().__init__(*sizes, config=config, **options)

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from mc2.core import patch_state
 from mc2.core.arguments import FLAGS_VARIABLE, add_arguments, settings_from
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import warn_once
 
 from . import device, job, mindspeed, switch
@@ -54,4 +55,4 @@ def start(args: argparse.Namespace) -> None:
 
 class _RaisingParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"mc2: in {FLAGS_VARIABLE}, {message}")
+        raise Mc2ValueError(f"in {FLAGS_VARIABLE}, {message}")

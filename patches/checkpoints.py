@@ -9,6 +9,7 @@ from typing import Any
 import wrapt
 
 from mc2.core import patch_state
+from mc2.core.errors import Mc2ValueError
 from mc2.layers.experts.expert_linears import AS_BEFORE
 
 from . import older_jobs
@@ -62,11 +63,11 @@ def _explain_another_precision(load: Callable[..., Any], _: Any, args: Any, kwar
             raise
         if (found := _precision(stored := stored_keys(folder))) == needed:
             if _precision(_of_experts(wanted_keys(wanted))) and not _precision(_of_experts(stored)):
-                raise ValueError(f"mc2: the experts in {folder} are in full precision. {AS_BEFORE}.") from error
+                raise Mc2ValueError(f"the experts in {folder} are in full precision. {AS_BEFORE}.") from error
             raise
         mend = f"Call mc2.quantize(model, {found!r})" if found else "Load it first, and call mc2.quantize"
-        raise ValueError(
-            f"mc2: the weights in {folder} are {found or 'in full precision'}, and the model's are "
+        raise Mc2ValueError(
+            f"the weights in {folder} are {found or 'in full precision'}, and the model's are "
             f"{needed or 'in full precision'}. {mend} {'on a fresh model before loading' if found else 'afterwards'}."
         ) from error
 

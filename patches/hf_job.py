@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mc2.core.config import current_settings
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import say_once
 from mc2.hf import filling
 from mc2.hf.architecture import NEUTRAL, Architecture
@@ -68,7 +69,7 @@ def supply(parser: argparse.ArgumentParser, parse: Callable[[Any], Any], args: A
         if name in others and value != parser.get_default(name) and not _is_harmless(name, value, args)
     ]
     if wrong:
-        raise ValueError(f"mc2: {' '.join(wrong)} Leave the architecture to --mc2-hf-model.")
+        raise Mc2ValueError(f"{' '.join(wrong)} Leave the architecture to --mc2-hf-model.")
     vars(args).update({name: x for name, x in (fixed | defaults).items() if name in flags and name not in given})
     _pad_vocabulary(args, checkpoint)
     _supply_tokenizer(args, checkpoint)
@@ -126,8 +127,8 @@ def _pad_vocabulary(args: Any, checkpoint: Checkpoint) -> None:
     if getattr(args, "padded_vocab_size", None) is None:
         args.padded_vocab_size = words + -words % (args.make_vocab_size_divisible_by * args.tensor_model_parallel_size)
     elif args.padded_vocab_size < words:
-        raise ValueError(
-            f"mc2: --padded-vocab-size is {args.padded_vocab_size}, and the model {checkpoint.name} has {words} "
+        raise Mc2ValueError(
+            f"--padded-vocab-size is {args.padded_vocab_size}, and the model {checkpoint.name} has {words} "
             "tokens. Leave it to --mc2-hf-model."
         )
 
@@ -139,8 +140,8 @@ def _supply_tokenizer(args: Any, checkpoint: Checkpoint) -> None:
     config = folder / "tokenizer_config.json"
     # MindSpeed-LLM would run a tokenizer's own code without asking.
     if not config.exists() or read_json(config).get("auto_map"):
-        raise ValueError(
-            f"mc2: the model {checkpoint.name} has {'code for its' if config.exists() else 'no'} tokenizer. "
+        raise Mc2ValueError(
+            f"the model {checkpoint.name} has {'code for its' if config.exists() else 'no'} tokenizer. "
             f"Name one with --{path.replace('_', '-')}, or give another --tokenizer-type."
         )
     setattr(args, path, str(folder))
@@ -153,8 +154,8 @@ def fill(model: Any) -> None:
     job = sys.modules.get("megatron.training.global_vars")
     words, tokenizer = checkpoint.architecture.gpt["vocab_size"], getattr(job, "_GLOBAL_TOKENIZER", None)
     if tokenizer is not None and tokenizer.vocab_size > words:
-        raise ValueError(
-            f"mc2: the tokenizer has {tokenizer.vocab_size} tokens, and the model {checkpoint.name} has {words}. "
+        raise Mc2ValueError(
+            f"the tokenizer has {tokenizer.vocab_size} tokens, and the model {checkpoint.name} has {words}. "
             "Use the model's own tokenizer, or a smaller --vocab-size."
         )
     has_other_base = bool(getattr(getattr(job, "_GLOBAL_ARGS", None), "pretrained_checkpoint", None))

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from mc2.core import patch_state
 from mc2.core.arguments import flag_of, settings_from
 from mc2.core.config import Settings, current_settings, turbo_config
+from mc2.core.errors import Mc2RuntimeError, Mc2ValueError
 from mc2.core.validation import changed, validate
 from mc2.layers.experts.expert_linears import ExpertLinear
 from mc2.layers.model_layers import parallel_linears
@@ -62,8 +63,8 @@ def refuse_late_settings() -> None:
     """``turbo_config`` can be assigned at any time, and only the ways of turning mc2 on prepare the model."""
     validate(current_settings(), use_mc2=True)
     if _is_asked() and "job" not in patch_state.applied_for_good:
-        raise RuntimeError(
-            "mc2: lora_rank and hf_model act while the model is built, and were set after mc2.enable(). "
+        raise Mc2RuntimeError(
+            "lora_rank and hf_model act while the model is built, and were set after mc2.enable(). "
             "Pass them to mc2.enable(), before the model is built."
         )
 
@@ -167,8 +168,8 @@ def _refuse_rebuilt_layers(*_: Any) -> None:
         name = _rebuilt_layer(model)
         del _prepared[model]
         if name:
-            raise RuntimeError(
-                f"mc2: the script replaced {name} after it had built the model, so mc2's flags did not reach that "
+            raise Mc2RuntimeError(
+                f"the script replaced {name} after it had built the model, so mc2's flags did not reach that "
                 "layer. Build it in the model's __init__, or call mc2.lora.inject afterwards in place of the flags."
             )
 
@@ -177,8 +178,8 @@ def _check_script(settings: Settings) -> None:
     if not (flags := [flag_of(name) for name in _FOR_MEGATRON_LM if name in changed(settings)]):
         return
     if "megatron.training" not in sys.modules:
-        raise ValueError(
-            f"mc2: {flags[0]} needs Megatron-LM's training loop, and this script has its own. "
+        raise Mc2ValueError(
+            f"{flags[0]} needs Megatron-LM's training loop, and this script has its own. "
             "Call mc2.quantize, mc2.lora.load and mc2.lora.save in it, in place of such flags."
         )
     job_checkpoints.check_arguments()
@@ -214,12 +215,12 @@ def _wrap_every_init(name: str, wrapper: Callable[..., Any], module: Any) -> Non
 
 def _refuse_another_model(*_: Any) -> None:
     if current_settings().hf_model is not None:
-        raise RuntimeError(
-            "mc2: --mc2-hf-model fills megatron.core's GPTModel, and the script has built none since the flag was "
+        raise Mc2RuntimeError(
+            "--mc2-hf-model fills megatron.core's GPTModel, and the script has built none since the flag was "
             "read. Launch it through `mc2 run`, or call mc2.hf.load in place of the flag."
         )
     if current_settings().lora_rank is not None:
-        raise RuntimeError(
-            f"mc2: --mc2-lora-rank adapts megatron.core's {', '.join(_MODELS.values())}, and the script built none "
+        raise Mc2RuntimeError(
+            f"--mc2-lora-rank adapts megatron.core's {', '.join(_MODELS.values())}, and the script built none "
             "of them. Call mc2.lora.inject on its model in place of the flag."
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 from mc2.core import patch_state
 from mc2.core.config import current_settings
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import say_once
 from mc2.layers.quantization import in_full_precision
 from mc2.lora import base_check
@@ -46,22 +47,21 @@ def check_arguments() -> None:
 
     job, settings = get_args(), current_settings()
     if _has_record() and job.ckpt_format not in ("torch", "torch_dist"):
-        raise ValueError(
-            "mc2: --mc2-quantize and --mc2-lora-checkpoints need --ckpt-format torch or torch_dist, "
-            f"not {job.ckpt_format}."
+        raise Mc2ValueError(
+            f"--mc2-quantize and --mc2-lora-checkpoints need --ckpt-format torch or torch_dist, not {job.ckpt_format}."
         )
     if settings.lora_checkpoints != "adapters":
         return
-    problem, base = "mc2: --mc2-lora-checkpoints adapters leaves the base out", job.pretrained_checkpoint
+    problem, base = "--mc2-lora-checkpoints adapters leaves the base out", job.pretrained_checkpoint
     if _base_flag() is None:
-        raise ValueError(
+        raise Mc2ValueError(
             f"{problem}, so every run must be told where it is. "
             "Name it with --mc2-hf-model or --pretrained-checkpoint, and keep --load for resuming."
         )
     if base and not checkpointing.checkpoint_exists(base):
-        raise ValueError(f"{problem}, and there is no checkpoint in {base}. Give the base's folder.")
+        raise Mc2ValueError(f"{problem}, and there is no checkpoint in {base}. Give the base's folder.")
     if _is_base_folder(job.save):
-        raise ValueError(f"{problem}, and its checkpoints would hide the one in {base}. Give --save another folder.")
+        raise Mc2ValueError(f"{problem}, and its checkpoints would hide the one in {base}. Give --save another folder.")
 
 
 def apply(training: Any) -> None:
@@ -128,12 +128,12 @@ def _load(load: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     try:
         return _load_one(load, model, args, kwargs, has_base=was_filled)
     except _BaseComesFirst as first:
-        missing = f"mc2: {first.args[0]} holds no base weights. It was trained on {first.args[1].base}"
+        missing = f"{first.args[0]} holds no base weights. It was trained on {first.args[1].base}"
     if not checkpointing.checkpoint_exists(job.pretrained_checkpoint):
         found = (
             f"there is no checkpoint in {job.pretrained_checkpoint}" if job.pretrained_checkpoint else "none is named"
         )
-        raise ValueError(f"{missing}, and {found}. Give that base.")
+        raise Mc2ValueError(f"{missing}, and {found}. Give that base.")
     with ExitStack() as stack:
         # Newer releases copy the arguments into a config, and read that.
         options = checkpointing.get_run_config().checkpoint if hasattr(checkpointing, "get_run_config") else job
@@ -142,7 +142,7 @@ def _load(load: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
         try:
             _load_one(load, model, (model, None, None), {}, has_base=False)
         except _BaseComesFirst:
-            raise ValueError(f"{missing}. Give that base, and name the adapters' checkpoint with --load.") from None
+            raise Mc2ValueError(f"{missing}. Give that base, and name the adapters' checkpoint with --load.") from None
     return _load_one(load, model, args, kwargs, has_base=True)
 
 
@@ -186,8 +186,8 @@ def _load_one(load: Callable[..., Any], model: Any, args: Any, kwargs: Any, has_
         result = load(*args, **kwargs)
     for path, checksums in replaced.items():
         if key := _first_differing(model, checksums, get_tokenizer().vocab_size):
-            raise ValueError(
-                f"mc2: {path} holds other base weights than those of {_base_flag()}: {key} differs, and later "
+            raise Mc2ValueError(
+                f"{path} holds other base weights than those of {_base_flag()}: {key} differs, and later "
                 "checkpoints would lose it. Name its base with --pretrained-checkpoint, or drop --mc2-lora-checkpoints."
             )
     return result
@@ -196,18 +196,18 @@ def _load_one(load: Callable[..., Any], model: Any, args: Any, kwargs: Any, has_
 def _record_in(state: dict[str, Any], path: str) -> Record:
     fields = json.loads(state[_RECORD]) if _RECORD in state else {}
     if (version := fields.get("version", VERSION)) != VERSION:
-        raise ValueError(f"mc2: {path} has format version {version}, and this mc2 reads {VERSION}. Upgrade mc2.")
+        raise Mc2ValueError(f"{path} has format version {version}, and this mc2 reads {VERSION}. Upgrade mc2.")
     return Record(**fields)
 
 
 def _check_flags(record: Record, path: str) -> None:
     if record.base and current_settings().lora_rank is None:
-        raise ValueError(f"mc2: {path} holds only adapters. Give the --mc2-lora-* flags that it was trained with.")
+        raise Mc2ValueError(f"{path} holds only adapters. Give the --mc2-lora-* flags that it was trained with.")
     # Only a whole base in full precision can be quantized as it is loaded.
     if record.precision != current_settings().quantize and (record.precision or record.base):
         flag = f"--mc2-quantize {record.precision}"
-        raise ValueError(
-            f"mc2: {path} was trained on a base in {record.precision or 'full precision'}, and this job's is in "
+        raise Mc2ValueError(
+            f"{path} was trained on a base in {record.precision or 'full precision'}, and this job's is in "
             f"{current_settings().quantize or 'full precision'}. "
             f"{f'Give {flag}' if record.precision else 'Drop --mc2-quantize'}, or start anew with --mc2-lora-load."
         )
@@ -219,10 +219,10 @@ def _check_base(model: Any, record: Record, path: str) -> None:
             entry.tensor.mc2_from_adapter_file = True
     known = [entry.key for entry in model_tensors(model) if entry.key in record.also_trained]
     if lost := set(record.also_trained).difference(*from_all(known)):
-        raise ValueError(f"mc2: {path} holds a trained {min(lost)}, which this model lacks. Use the same layer spec.")
+        raise Mc2ValueError(f"{path} holds a trained {min(lost)}, which this model lacks. Use the same layer spec.")
     if key := _first_differing(model, record.checksums, record.vocabulary):
-        raise ValueError(
-            f"mc2: {path} was trained on other base weights than those of {_base_flag()}: {key} differs. "
+        raise Mc2ValueError(
+            f"{path} was trained on other base weights than those of {_base_flag()}: {key} differs. "
             f"Give the base that it had, in the same dtype. That job had {record.base}."
         )
     say_once(f"{path} holds no base, and {_base_flag()} is the one that it was trained on.")
@@ -259,7 +259,7 @@ def _check_adapted_layers(state: dict[str, Any], model: Any, record: Record, pat
                 {name for name in names if name.endswith(FACTORS)} for names in (stored, chunk.state_dict())
             )
             if (theirs or record.base) and theirs != mine:
-                raise ValueError(other_layers(path, theirs, mine))
+                raise Mc2ValueError(other_layers(path, theirs, mine))
 
 
 def _put_base_back(state: dict[str, Any], model: Any) -> None:

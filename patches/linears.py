@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from mc2.core import patch_state
+from mc2.core.errors import Mc2RuntimeError
 from mc2.layers.hosts import HOSTS, megatron, megatron_rules
 from mc2.layers.hosts.megatron_rules import FROZEN, TRAINABLE
 
@@ -22,8 +23,8 @@ def import_layers() -> ModuleType:
     try:
         return importlib.import_module(megatron_rules.LAYERS)
     except ImportError as error:
-        raise RuntimeError(
-            f"mc2: Megatron did not import ({error}). Install megatron-core 0.12 or later, "
+        raise Mc2RuntimeError(
+            f"Megatron did not import ({error}). Install megatron-core 0.12 or later, "
             "or put a Megatron-LM checkout on PYTHONPATH."
         ) from error
 

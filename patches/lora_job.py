@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from mc2 import hf, lora
 from mc2.core.arguments import flag_of
 from mc2.core.config import current_settings
+from mc2.core.errors import Mc2RuntimeError, Mc2ValueError, reason_of
 from mc2.core.files import user_path
 from mc2.core.log import global_rank, say_once, warn_once
 from mc2.hf import from_peft, to_peft
@@ -41,8 +42,8 @@ def options_from_adapter() -> dict[str, Any]:
         ("lora_targets", ",".join(sorted(asked.targets)), ",".join(sorted(stored.targets))),
     ):
         if mine != theirs:
-            raise ValueError(
-                f"mc2: {flag_of(name)} is {mine}, and the adapter in {settings.lora_load} has {theirs}. "
+            raise Mc2ValueError(
+                f"{flag_of(name)} is {mine}, and the adapter in {settings.lora_load} has {theirs}. "
                 "Drop the flag: --mc2-lora-load supplies it."
             )
     return taken
@@ -55,8 +56,8 @@ def check_arguments() -> None:
     job = get_args()
     trains = not getattr(job, "skip_train", False) or getattr(job, "perform_rl_step", False)
     if current_settings().lora_save is not None and not (trains and job.train_iters != 0):
-        raise ValueError(
-            "mc2: --mc2-lora-save writes what a job trains, and this one has --skip-train or --train-iters 0. "
+        raise Mc2ValueError(
+            "--mc2-lora-save writes what a job trains, and this one has --skip-train or --train-iters 0. "
             "Drop --mc2-lora-save."
         )
 
@@ -70,7 +71,7 @@ def _starting_adapter(path: Any) -> tuple[Options, set[tuple[str, str]]]:
     try:
         return _read_once(user_path(path), hf_job.named_checkpoint())
     except (OSError, ValueError) as error:
-        raise ValueError(f"mc2: --mc2-lora-load: {error}") from None
+        raise Mc2ValueError(f"--mc2-lora-load: {reason_of(error)}") from None
 
 
 @functools.cache
@@ -78,7 +79,7 @@ def _read_once(path: Path, base: Checkpoint | None) -> tuple[Options, set[tuple[
     if not _is_pefts(path):
         options, tensors = adapter_file.read(adapter_file.locate(path))
     elif base is None:
-        raise ValueError(f"{path} is a peft adapter. Name the model that it is for with --mc2-hf-model.")
+        raise Mc2ValueError(f"{path} is a peft adapter. Name the model that it is for with --mc2-hf-model.")
     else:
         options, tensors = from_peft.read(path, base)
     return options, set(map(in_local_spec, tensors))
@@ -158,7 +159,7 @@ def _start_from_adapter(model: Any) -> None:
     try:
         (hf.load_adapter if _is_pefts(path) else lora.load)(model, path)
     except ValueError as error:  # no flag stands for that argument
-        raise ValueError(str(error).replace(", or pass check_base=False", "")) from None
+        raise Mc2ValueError(reason_of(error).replace(", or pass check_base=False", "")) from None
     for _, adapter in injection.adapters_of(model):
         adapter.options = options  # with the job's dropout
     say_once(f"the adapters start from {path}.")
@@ -166,8 +167,8 @@ def _start_from_adapter(model: Any) -> None:
 
 def _refuse_to_forget_the_adapter(*_: Any) -> None:
     if current_settings().lora_load is not None:
-        raise RuntimeError(
-            "mc2: --mc2-lora-load acts in Megatron-LM's setup_model_and_optimizer, which has not run since the flag "
+        raise Mc2RuntimeError(
+            "--mc2-lora-load acts in Megatron-LM's setup_model_and_optimizer, which has not run since the flag "
             "was read. Launch the script through `mc2 run`, or call mc2.lora.load in place of the flag."
         )
 
@@ -179,7 +180,7 @@ def _refuse_to_save_nothing(*_: Any) -> None:
     problem = "the script has a training loop of its own, so --mc2-lora-save cannot tell when training ends"
     job = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
     if not getattr(job, "save", None):
-        raise RuntimeError(f"mc2: {problem}. Call mc2.lora.save in it, in place of the flag.")
+        raise Mc2RuntimeError(f"{problem}. Call mc2.lora.save in it, in place of the flag.")
     warn_once(f"{problem}. It writes the adapter only when the script calls Megatron-LM's save_checkpoint.")
 
 
@@ -191,10 +192,10 @@ def _load_base_or_resume(load: Callable[..., Any], _: Any, args: Any, kwargs: An
     if stored := {key for key in checkpoints.stored_keys(folder) if ".lora_" in key and "optimizer" not in key}:
         mine = [key for key in checkpoints.wanted_keys(wanted) if ".lora_" in key and "optimizer" not in key]
         if stored != (everyones := set().union(*from_all(mine))):
-            raise RuntimeError(f"mc2: {checkpoints.other_layers(folder, stored, everyones)}")
+            raise Mc2RuntimeError(f"{checkpoints.other_layers(folder, stored, everyones)}")
     elif "optimizer" in wanted:
-        raise RuntimeError(
-            f"mc2: {folder} has no adapters, so a LoRA job cannot resume from it. "
+        raise Mc2RuntimeError(
+            f"{folder} has no adapters, so a LoRA job cannot resume from it. "
             "To start from it, name it with --pretrained-checkpoint, or add --finetune."
         )
     else:
@@ -215,7 +216,7 @@ def _check_resumed_arguments(check: Callable[..., Any], _: Any, args: Any, kwarg
 
 def _require_same_alpha(stored_args: Any, source: str) -> None:
     if (options := _options()) and (alpha := getattr(stored_args, "mc2_trained_alpha", options.alpha)) != options.alpha:
-        raise RuntimeError(f"mc2: {source} was trained with --mc2-lora-alpha {alpha}, not {options.alpha}. Give that.")
+        raise Mc2RuntimeError(f"{source} was trained with --mc2-lora-alpha {alpha}, not {options.alpha}. Give that.")
 
 
 def _train(train: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -226,11 +227,11 @@ def _train(train: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return train(*args, **kwargs)
     job, model, path = get_args(), args[1] if len(args) > 1 else kwargs["model"], current_settings().lora_save
     if getattr(job, "lora_target_modules", None):
-        raise ValueError("mc2: --mc2-lora-rank and MindSpeed-LLM's --lora-target-modules both add LoRA. Drop one.")
+        raise Mc2ValueError("--mc2-lora-rank and MindSpeed-LLM's --lora-target-modules both add LoRA. Drop one.")
     job.mc2_trained_alpha = options.alpha  # Megatron keeps its arguments in a checkpoint
     gap = injection.optimizer_gap([linear for linear, _ in injection.adapters_of(model)], alone=False)
     if gap and job.save and not job.no_save_optim:
-        raise ValueError(f"mc2: {gap}, or add --no-save-optim and --no-load-optim.")
+        raise Mc2ValueError(f"{gap}, or add --no-save-optim and --no-load-optim.")
     with failing_together():
         if path is not None and global_rank() == 0:
             adapter_file.check_target(adapter_file.locate(path))

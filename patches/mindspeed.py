@@ -9,6 +9,7 @@ from typing import Any
 import wrapt
 
 from mc2.core.config import current_settings
+from mc2.core.errors import Mc2RuntimeError
 
 _ADAPTORS = ("mindspeed.megatron_adaptor", "mindspeed_llm", "megatron_adaptor")
 
@@ -54,8 +55,8 @@ def refuse_options(options: Any) -> None:
 def refuse_alias(args: Any) -> None:
     """MindSpeed-LLM's parser keeps --use-mc2 under a name of its own, and turns its own fusion on."""
     if getattr(args, "deprecated_use_mc2", False):
-        raise RuntimeError(
-            "mc2: MindSpeed-LLM has read --use-mc2 as its own --use-ascend-mc2. To use mc2, launch the script through "
+        raise Mc2RuntimeError(
+            "MindSpeed-LLM has read --use-mc2 as its own --use-ascend-mc2. To use mc2, launch the script through "
             "`mc2 run`, which keeps the flag from it. To use MindSpeed's fusion, drop --use-mc2 for --use-ascend-mc2."
         )
 
@@ -65,7 +66,7 @@ def refuse_flags(argv: list[str]) -> None:
         if flag in _RIVALS:
             raise _rival(flag)
         if flag in _NOT_WITH_LORA and current_settings().lora_rank is not None:
-            raise RuntimeError(f"mc2: MindSpeed's {flag} {_NOT_WITH_LORA[flag]}. Drop {flag}, or drop --mc2-lora-rank.")
+            raise Mc2RuntimeError(f"MindSpeed's {flag} {_NOT_WITH_LORA[flag]}. Drop {flag}, or drop --mc2-lora-rank.")
 
 
 def refuse_conflicts(layers: ModuleType) -> None:
@@ -87,7 +88,7 @@ def _is_set(options: Any, flag: str) -> bool:
 
 
 def _rival(flag: str, evidence: str = "") -> RuntimeError:
-    return RuntimeError(f"mc2: MindSpeed's {flag} fuses the same linears{evidence}. Drop {flag}, or drop --use-mc2.")
+    return Mc2RuntimeError(f"MindSpeed's {flag} fuses the same linears{evidence}. Drop {flag}, or drop --use-mc2.")
 
 
 def _top(module_name: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import wrapt
 
 from mc2.core import patch_state
+from mc2.core.errors import Mc2RuntimeError
 
 
 def apply() -> None:
@@ -26,7 +27,7 @@ def _explain(make_spec: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> A
     except (NameError, TypeError) as error:  # later releases set the name to None
         if not ("name 'TE" in str(error) or "'NoneType' object is not callable" in str(error)):
             raise
-        raise RuntimeError(
-            "mc2: Megatron's default layer spec needs TransformerEngine, which is not installed. "
+        raise Mc2RuntimeError(
+            "Megatron's default layer spec needs TransformerEngine, which is not installed. "
             "Add --transformer-impl local."
         ) from error

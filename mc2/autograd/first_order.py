@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from mc2.core.errors import Mc2RuntimeError
+
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -46,6 +48,6 @@ class _NoSecondDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "mc2: a fused layer has no second derivative, as a gradient penalty needs. Compute that term without mc2."
+        raise Mc2RuntimeError(
+            "a fused layer has no second derivative, as a gradient penalty needs. Compute that term without mc2."
         )

@@ -21,6 +21,7 @@ from mc2.autograd.weight_grad import added_to_main_grad, weight_gradient
 from mc2.backends.matmul import multiply
 from mc2.backends.pieces import Piece, piece_of
 from mc2.core.call import GATHER, REFERENCE, ParallelContext
+from mc2.core.errors import Mc2TypeError, Mc2ValueError
 from mc2.ops import dispatch
 from mc2.ops.operands import Group, checked_operands, parallel_context
 from mc2.ops.operations import as_matrix, move, moving, transfer_call
@@ -116,17 +117,17 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 def _check(x: Tensor, w: Tensor, labels: Tensor, shards: int) -> None:
     if not x.is_floating_point() or labels.is_floating_point() or labels.dtype == torch.bool:
-        raise TypeError(
-            f"mc2: the input is {x.dtype} and the labels are {labels.dtype}. Pass floats, and integer token ids."
+        raise Mc2TypeError(
+            f"the input is {x.dtype} and the labels are {labels.dtype}. Pass floats, and integer token ids."
         )
     shape = (len(x) * shards, *x.shape[1:-1])
     if labels.shape != shape or labels.device != x.device:
-        raise ValueError(
-            f"mc2: the labels have shape {tuple(labels.shape)} on {labels.device}. "
+        raise Mc2ValueError(
+            f"the labels have shape {tuple(labels.shape)} on {labels.device}. "
             f"Give every rank the labels of the whole sequence, sequence first: shape {shape} on {x.device}."
         )
     if w.shape[1] == 0:
-        raise ValueError("mc2: the weight has no rows. Give every rank an equal part of the vocabulary.")
+        raise Mc2ValueError("the weight has no rows. Give every rank an equal part of the vocabulary.")
 
 
 class _Block:

@@ -10,6 +10,7 @@ from mc2.backends.ascend.limits import A2, A3, ASCEND_950, soc_family, vendor
 from mc2.core import eight_bit
 from mc2.core.config import current_settings
 from mc2.core.eight_bit import Operand, Quantized
+from mc2.core.errors import Mc2ValueError
 
 _HALVES = (torch.float16, torch.bfloat16)
 _MOST_FEATURES = 65535
@@ -24,7 +25,7 @@ def fp8_obstacle(device: torch.device) -> str | None:
 
 def require_fp8(device: torch.device) -> None:
     if obstacle := fp8_obstacle(device):
-        raise ValueError(f"mc2: {obstacle}. Drop --mc2-precision fp8.")
+        raise Mc2ValueError(f"{obstacle}. Drop --mc2-precision fp8.")
 
 
 def multiplies_fp8(device: torch.device, dtype: torch.dtype) -> bool:

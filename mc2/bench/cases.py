@@ -17,6 +17,7 @@ from mc2.bench import gpt
 from mc2.bench.shapes import Model, Shape
 from mc2.bench.timing import Contender
 from mc2.core.call import GATHER, SCATTER, SharedCall
+from mc2.core.errors import reason_of
 
 GEMM, TRANSFER, STOCK, SERIAL, CHUNKED, MC2 = "GEMM alone", "transfer alone", "stock", "serial", "chunked", "mc2"
 DIRECT = "direct"
@@ -60,7 +61,7 @@ class Cases:
         try:
             mc2.quantize(self._layer("column", Shape(1, 1, 1)).requires_grad_(False), kind)
         except ValueError as error:
-            return str(error).removeprefix("mc2: ")
+            return reason_of(error)
         return None
 
     def operation(self, kind: str, shape: Shape) -> list[Contender]:

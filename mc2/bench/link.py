@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from mc2.core.errors import Mc2RuntimeError
+
 _OUTER_NAMESPACE = "MC2_OUTER_NETNS"
 _PATH = os.pathsep.join((os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"))
 _UNITS = {"kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
@@ -60,7 +62,7 @@ def enter_private_namespace(command: list[str]) -> None:
 def set_rate(rate: float | None) -> None:
     """Limit all ranks' traffic together to ``rate`` bits a second, or lift the limit. Every rank calls this."""
     if not is_private():
-        raise RuntimeError("mc2: refusing to limit a loopback that is not in a private network namespace.")
+        raise Mc2RuntimeError("refusing to limit a loopback that is not in a private network namespace.")
     dist.barrier()
     if dist.get_rank() == 0:
         _run(*(_limit_command(rate) if rate else ["tc", "qdisc", "replace", "dev", "lo", "root", "pfifo"]))
@@ -74,4 +76,4 @@ def _limit_command(rate: float) -> list[str]:
 def _run(*command: str) -> None:
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": _PATH}, check=False)
     if done.returncode:
-        raise RuntimeError(f"`{' '.join(command)}` said: {done.stderr.strip()}")
+        raise Mc2RuntimeError(f"`{' '.join(command)}` said: {done.stderr.strip()}")

@@ -25,6 +25,7 @@ from mc2.cli import ranks
 from mc2.core import devices, eight_bit
 from mc2.core.arguments import add_setting_flags, settings_from
 from mc2.core.call import ALL_REDUCE, GATHER, SCATTER
+from mc2.core.errors import Mc2ValueError
 from mc2.core.files import replacing, user_path
 from mc2.core.log import logger
 
@@ -122,7 +123,7 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
     linears = _linears(args, world, device)
     mc2.turbo_config.update(**settings_from(args))
     if "fp8" in args.cases and (obstacle := scaled.fp8_obstacle(device)):
-        raise ValueError(f"mc2: {obstacle}. Drop fp8 from --cases.")
+        raise Mc2ValueError(f"{obstacle}. Drop fp8 from --cases.")
     logger.disabled = True  # every enable() would log its report
     cases = Cases(gpt.start_megatron(world, args.timeout), device, getattr(torch, dtype))
     document = _describe(device, dtype)
@@ -175,7 +176,7 @@ def _linears(args: argparse.Namespace, world: int, device: torch.device) -> list
         sizes += [("the model's query groups", model.query_groups), ("the sequence length", model.length)]
     for name, size in sizes:
         if size % world:
-            raise ValueError(f"mc2: {world} ranks do not divide {name} ({size}). Change that, or --ranks.")
+            raise Mc2ValueError(f"{world} ranks do not divide {name} ({size}). Change that, or --ranks.")
     return linears
 
 

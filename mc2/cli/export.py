@@ -6,6 +6,7 @@ import sys
 import threading
 from pathlib import Path
 
+from mc2.core.errors import reason_of
 from mc2.core.files import user_path
 from mc2.hf import folders, from_peft, merging, to_peft, trained
 from mc2.hf.checkpoint import Checkpoint, require
@@ -28,7 +29,7 @@ def main(argv: list[str]) -> int:
     try:
         _export(args.adapter, args.base, args.to, args.merge, not args.no_check_base)
     except (OSError, ValueError, ModuleNotFoundError) as error:
-        message = str(error).removeprefix("mc2: ").replace("check_base=False", "--no-check-base")
+        message = reason_of(error).replace("check_base=False", "--no-check-base")
         print(f"mc2 export: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

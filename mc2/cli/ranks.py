@@ -24,6 +24,7 @@ import torch.distributed as dist
 from mc2.core import devices
 from mc2.core.arguments import converter
 from mc2.core.config import at_least
+from mc2.core.errors import Mc2Error, Mc2RuntimeError, Mc2ValueError
 from mc2.patches.device import adapt_megatron_to
 
 RankMain = Callable[[torch.device], int]
@@ -150,7 +151,7 @@ def _be_a_rank(name: str, args: argparse.Namespace, rank_main: RankMain) -> NoRe
         dist.destroy_process_group()
     except Exception as error:
         # mc2's own errors name the cause and the mend. Any other needs its traceback.
-        cause = f"rank {rank} failed: {error if str(error).startswith('mc2') else traceback.format_exc()}"
+        cause = f"rank {rank} failed: {error if isinstance(error, Mc2Error) else traceback.format_exc()}"
         if workdir:
             Path(workdir, f"{time.monotonic_ns():020}.error").write_text(cause)
         else:
@@ -169,7 +170,7 @@ def _die_with_parent() -> None:
 def _join(args: argparse.Namespace, workdir: str | None) -> torch.device:
     world = int(os.environ["WORLD_SIZE"])
     if args.ranks not in (None, world):
-        raise ValueError(f"mc2: torchrun started {world} ranks, but --ranks is {args.ranks}. Drop --ranks.")
+        raise Mc2ValueError(f"torchrun started {world} ranks, but --ranks is {args.ranks}. Drop --ranks.")
     on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", world))
     device_type = os.environ.get(_DEVICE) or _choose_devices(args.device, on_this_machine)[0]
     # Megatron warns at length about Apex and TransformerEngine, which these commands do not need.
@@ -200,8 +201,8 @@ def _load_mindspeed() -> None:
     try:
         importlib.import_module("mindspeed.megatron_adaptor")
     except Exception as error:
-        raise RuntimeError(
-            f"mc2: MindSpeed is installed, but its adaptor did not load:\n{traceback.format_exc()}"
+        raise Mc2RuntimeError(
+            f"MindSpeed is installed, but its adaptor did not load:\n{traceback.format_exc()}"
             "Use the MindSpeed branch that goes with your Megatron, or add --no-mindspeed if your job does without it."
         ) from error
     finally:

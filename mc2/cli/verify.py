@@ -20,6 +20,7 @@ from mc2.bench import gpt
 from mc2.cli import ranks
 from mc2.core import devices
 from mc2.core.arguments import add_setting_flags, settings_from
+from mc2.core.errors import Mc2ValueError
 from mc2.core.files import user_path
 from mc2.core.log import logger
 from mc2.verify.checks import BATCH, CHECKS, FP8, HEAD_SIZE, INT8, Check, Setup
@@ -118,7 +119,7 @@ def _fill_in_sizes(args: argparse.Namespace, device: torch.device) -> None:
     world, on_cpu = dist.get_world_size(), device.type == "cpu"
     args.tp = args.tp or (8 if world % 8 == 0 else world)
     if args.tp == 1:
-        raise ValueError("mc2: TP=1 transfers nothing, so there is nothing to check. Make --ranks and --tp 2 or more.")
+        raise Mc2ValueError("TP=1 transfers nothing, so there is nothing to check. Make --ranks and --tp 2 or more.")
     args.dtype = args.dtype or ("float32" if on_cpu else "bfloat16")
     # The smallest k of any pass is hidden / TP.
     args.hidden = args.hidden or args.tp * (64 if on_cpu and args.mc2_backend != "ascend" else LEAST_K)
@@ -129,7 +130,7 @@ def _fill_in_sizes(args: argparse.Namespace, device: torch.device) -> None:
         ("--seq-length", args.seq_length, args.tp),
     ):
         if value % unit:
-            raise ValueError(f"mc2: {name} is {value}. With TP={args.tp}, make it a multiple of {unit}.")
+            raise Mc2ValueError(f"{name} is {value}. With TP={args.tp}, make it a multiple of {unit}.")
 
 
 def _read_text(args: argparse.Namespace) -> Tensor:
@@ -138,7 +139,7 @@ def _read_text(args: argparse.Namespace) -> Tensor:
 
     content = args.text.read_bytes() if args.text else "".join(topics.values()).encode()
     if len(content) <= args.seq_length:
-        raise ValueError(f"mc2: the text has {len(content)} bytes. Give more than {args.seq_length}, one sequence.")
+        raise Mc2ValueError(f"the text has {len(content)} bytes. Give more than {args.seq_length}, one sequence.")
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mc2.core import files
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import global_rank
 
 
@@ -129,7 +130,7 @@ class Settings:
         for field in dataclasses.fields(self):
             value, kind = getattr(self, field.name), field.metadata["kind"]
             if not (value is None and field.default is None) and not kind.accepts(value):
-                raise ValueError(f"mc2: {field.name} must be {kind.expects}, not {value!r}.")
+                raise Mc2ValueError(f"{field.name} must be {kind.expects}, not {value!r}.")
 
     @property
     def leaves_plan_to_mc2(self) -> bool:
@@ -142,7 +143,7 @@ class Settings:
         names = [field.name for field in dataclasses.fields(self)]
         for name in changes:
             if name not in names:
-                raise ValueError(f"mc2 has no setting {name!r}. Its settings are: {', '.join(names)}.")
+                raise Mc2ValueError(f"mc2 has no setting {name!r}. Its settings are: {', '.join(names)}.")
         settings = dataclasses.replace(self, **changes)
         for name in ("tune", "profile"):
             if changes.get(name) is not None:
@@ -157,7 +158,7 @@ def _check_output(name: str, given: str | os.PathLike[str]) -> None:
         files.check_writable(trace_file(path) if name == "profile" else path)
     except OSError as error:
         if not (name == "tune" and isinstance(error, PermissionError)):  # a read-only file still gives its plans
-            raise ValueError(f"mc2: {name} cannot be {os.fspath(given)!r}: {error}") from None
+            raise Mc2ValueError(f"{name} cannot be {os.fspath(given)!r}: {error}") from None
 
 
 def trace_file(folder: Path) -> Path:

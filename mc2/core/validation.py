@@ -2,6 +2,7 @@
 
 from mc2.core.arguments import USE_FLAG, flag_of
 from mc2.core.config import Settings
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import warn_once
 
 # A job that lacked the second would train another model than was asked for, or write no file.
@@ -18,10 +19,10 @@ def validate(settings: Settings, use_mc2: bool) -> None:
     given = changed(settings)
     for name, needed in _NEEDS.items():
         if name in given and needed not in given:
-            raise ValueError(f"mc2: {flag_of(name)} does nothing alone. Add {flag_of(needed)}, or drop it.")
+            raise Mc2ValueError(f"{flag_of(name)} does nothing alone. Add {flag_of(needed)}, or drop it.")
     if not use_mc2:
         if settings.precision == "fp8":
-            raise ValueError(f"mc2: --mc2-precision fp8 works through mc2's linears. Add {USE_FLAG}.")
+            raise Mc2ValueError(f"--mc2-precision fp8 works through mc2's linears. Add {USE_FLAG}.")
         if given:
             idle = ", ".join(flag_of(name) for name in given if not name.startswith(_OF_THE_MODEL))
             lost = f", so {idle} will do nothing in Megatron's layers" if idle else ""

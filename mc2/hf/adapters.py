@@ -8,6 +8,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
 
+from mc2.core.errors import Mc2ValueError, reason_of
 from mc2.core.files import user_path
 from mc2.core.log import warn_once
 from mc2.hf import folders, from_peft, to_peft, trained
@@ -48,11 +49,11 @@ def _check_base(base: Fingerprints, checkpoint: Checkpoint) -> None:
     try:
         key = trained.differing(dict(sorted(base.items())[dist.get_rank() :: dist.get_world_size()]), checkpoint)
     except (OSError, ValueError, SafetensorError) as error:  # not worth the training
-        problem = str(error).removeprefix("mc2: ")
+        problem = reason_of(error)
     keys, problems = (list(filter(None, found)) for found in zip(*from_all([key, problem]), strict=True))
     if keys:
-        raise ValueError(
-            f"mc2: the model's {keys[0]} is no longer that of {checkpoint.name}, and the adapter does not hold the "
+        raise Mc2ValueError(
+            f"the model's {keys[0]} is no longer that of {checkpoint.name}, and the adapter does not hold the "
             "change, so peft would give another model. That happens after mc2.lora.merge, or if a trained tensor is "
             "frozen again. To save it for the changed base, use mc2.lora.save, or pass check_base=False."
         )
@@ -74,7 +75,7 @@ def load_adapter(model: AnyModel, folder: str | os.PathLike[str], *, check_base:
         options, tensors = from_peft.read(source(), checkpoint)
         for _linear, adapter in adapters_of(model):
             if adapter.options.rank != options.rank:
-                raise ValueError(
+                raise Mc2ValueError(
                     f"{folder} needs adapters of rank {options.rank}, and the model's have rank "
                     f"{adapter.options.rank}. Megatron fuses q, k and v, and gate and up, so separate A factors for "
                     "them add up. Load it into a model without adapters, or inject that rank."
@@ -94,14 +95,14 @@ def locate(folder: str | os.PathLike[str]) -> Path:
     try:
         return Repository(folder, to_peft.CONFIG).fetch(to_peft.WEIGHTS)
     except ValueError as error:
-        raise ValueError(f"cannot use the adapter {folder}: {error}") from error
+        raise Mc2ValueError(f"cannot use the adapter {folder}: {reason_of(error)}") from error
 
 
 def _checkpoint_of(model: Model) -> Checkpoint:
     for _, module, _ in named_modules(model):
         if checkpoint := vars(module).get("mc2_checkpoint"):
             return checkpoint
-    raise ValueError(
-        "mc2: this model is not from mc2.hf.load, so its Hugging Face base is unknown. Use mc2.lora.save and "
+    raise Mc2ValueError(
+        "this model is not from mc2.hf.load, so its Hugging Face base is unknown. Use mc2.lora.save and "
         "mc2.lora.load, and convert the file with: mc2 export ADAPTER --base NAME --to FOLDER"
     )

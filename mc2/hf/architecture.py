@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mc2.core.errors import Mc2ValueError
+
 
 @dataclasses.dataclass(frozen=True)
 class Family:
@@ -171,14 +173,14 @@ class Architecture:
 
 
 def _refusal(key: str, value: Any, why: str) -> ValueError:
-    return ValueError(f"its config.json has {key} = {value!r}, and {why}.")
+    return Mc2ValueError(f"its config.json has {key} = {value!r}, and {why}.")
 
 
 def _family_of(stored: dict[str, Any]) -> Family:
     if (kind := str(stored.get("model_type"))) not in FAMILIES:
         raise _refusal("model_type", kind, f"mc2.hf knows only {', '.join(FAMILIES)}")
     if stored.get("quantization_config"):
-        raise ValueError(
+        raise Mc2ValueError(
             "its config.json has a quantization_config. Name the 16-bit model, and call mc2.quantize on it."
         )
     if code := [file for key, file in (stored.get("auto_map") or {}).items() if key.startswith("AutoModel")]:
@@ -216,7 +218,7 @@ def _their_config(stored: dict[str, Any], family: Family) -> Any:
     try:
         return transformers.AutoConfig.for_model(**given)
     except Exception as error:  # its validators' errors share no other base
-        raise ValueError(f"transformers refuses its config.json: {error}") from error
+        raise Mc2ValueError(f"transformers refuses its config.json: {error}") from error
 
 
 def _rope(theirs: Any, head: int) -> Rope:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from mc2.core.errors import Mc2ValueError
 from mc2.hf.architecture import Architecture
 
 _LOCAL = "megatron.core.transformer.dot_product_attention"
@@ -36,14 +37,14 @@ class _BeforeAttention:
         packed = getattr(kwargs.get("packed_seq_params"), "max_seqlen_kv", None)
         length = packed or len(key) * attention.config.context_parallel_size
         if self.longest and length > self.longest:
-            raise ValueError(
-                f"mc2: the model's rope_type is {self.rope_kind}, whose frequencies change above {self.longest} "
+            raise Mc2ValueError(
+                f"the model's rope_type is {self.rope_kind}, whose frequencies change above {self.longest} "
                 f"tokens, and Megatron's do not. Use sequences of at most that length, not {length}."
             )
         if self.window and length > self.window:
             if not _obeys_its_mask(attention):
-                raise ValueError(
-                    f"mc2: the model has sliding_window = {self.window}, which a fused attention or softmax would "
+                raise Mc2ValueError(
+                    f"the model has sliding_window = {self.window}, which a fused attention or softmax would "
                     f"ignore. Use sequences of at most that length, not {length}, or Megatron's local attention "
                     "without masked_softmax_fusion."
                 )

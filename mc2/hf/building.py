@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mc2.core import devices
+from mc2.core.errors import Mc2ValueError
 from mc2.hf.architecture import NEUTRAL
 from mc2.hf.checkpoint import Checkpoint
 from mc2.hf.filling import check_config, fill
@@ -25,7 +26,7 @@ def load(name_or_folder: str | os.PathLike[str], **config_overrides: Any) -> Any
     from megatron.core import parallel_state
 
     if not parallel_state.model_parallel_is_initialized():
-        raise ValueError("mc2: call Megatron's parallel_state.initialize_model_parallel before mc2.hf.load.")
+        raise Mc2ValueError("call Megatron's parallel_state.initialize_model_parallel before mc2.hf.load.")
     with failing_together():
         checkpoint = Checkpoint(name_or_folder)
         config = _config(checkpoint, config_overrides)
@@ -58,10 +59,10 @@ def _config(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Any:
     usual = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
     if unknown := overrides.keys() - usual.keys():
         hint = " The dtype is params_dtype." if any("dtype" in name for name in unknown) else ""
-        raise ValueError(f"TransformerConfig has no field {min(unknown)}.{hint}")
+        raise Mc2ValueError(f"TransformerConfig has no field {min(unknown)}.{hint}")
     for name, size in layout.items():
         if overrides.get(name, size) != size:
-            raise ValueError(f"{name} is {overrides[name]}, and the initialized layout has {size}.")
+            raise Mc2ValueError(f"{name} is {overrides[name]}, and the initialized layout has {size}.")
     is_wide = overrides.get("bf16" if (stored := checkpoint.dtype) == torch.bfloat16 else "fp16") is False
     asked = torch.bfloat16 if overrides.get("bf16") else torch.float16 if overrides.get("fp16") else None
     dtype = overrides.get("params_dtype") or asked or (torch.float32 if is_wide else stored)
@@ -80,16 +81,16 @@ def _config(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Any:
     try:
         config = TransformerConfig(**(architecture.config | architecture.training | layout | defaults | overrides))
         if config.ffn_hidden_size % size:
-            raise ValueError(f"{size} does not divide ffn_hidden_size ({config.ffn_hidden_size})")
+            raise Mc2ValueError(f"{size} does not divide ffn_hidden_size ({config.ffn_hidden_size})")
     except (AssertionError, ValueError) as error:
         sizes = tensor_parallel_sizes(checkpoint)
         hint = "" if size in sizes else f" Use a tensor-parallel size among {', '.join(map(str, sizes))}."
-        raise ValueError(f"Megatron cannot build {checkpoint.name} so: {str(error).rstrip('.')}.{hint}") from error
+        raise Mc2ValueError(f"Megatron cannot build {checkpoint.name} so: {str(error).rstrip('.')}.{hint}") from error
     check_config(config, checkpoint)
     for name, value in overrides.items():
         is_compared = name in architecture.config or name in NEUTRAL
         if value != usual[name] and not is_compared and not keeps_the_model(name, value):
-            raise ValueError(f"{name} is {value!r}, which may make {checkpoint.name} another model. Leave it out.")
+            raise Mc2ValueError(f"{name} is {value!r}, which may make {checkpoint.name} another model. Leave it out.")
     return config
 
 

@@ -13,6 +13,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from mc2.core.errors import Mc2ValueError, reason_of
 from mc2.core.files import user_path
 from mc2.hf.architecture import Architecture
 from mc2.hf.names import renamed, stack_of, table_of
@@ -35,16 +36,16 @@ class Place(NamedTuple):
 
 def require(*packages: str) -> None:
     if missing := [package for package in packages if not importlib.util.find_spec(package)]:
-        raise ModuleNotFoundError(f"mc2: mc2.hf needs {missing[0]}. Install mc2's hf extra: pip install '.[hf]'")
+        raise ModuleNotFoundError(f"mc2.hf needs {missing[0]}. Install mc2's hf extra: pip install '.[hf]'")
 
 
 def read_json(file: Path) -> dict[str, Any]:
     try:
         found = json.loads(file.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{file} is not JSON: {error}.") from error
+        raise Mc2ValueError(f"{file} is not JSON: {error}.") from error
     if not isinstance(found, dict):
-        raise ValueError(f"{file} is not a JSON object.")
+        raise Mc2ValueError(f"{file} is not a JSON object.")
     return found
 
 
@@ -53,7 +54,7 @@ class Repository:
 
     def __init__(self, name: str | os.PathLike[str], config: str) -> None:
         if user_path(name).is_file():
-            raise ValueError("it is a file. Name the folder that holds it.")
+            raise Mc2ValueError("it is a file. Name the folder that holds it.")
         self._on_hub = not user_path(name).exists()
         self.name = os.fspath(name) if self._on_hub else os.path.abspath(user_path(name))
         self.folder = Path(self.name)
@@ -64,7 +65,7 @@ class Repository:
                 self.folder = Path(hf_hub_download(self.name, config)).parent  # named after the revision
             except Exception as error:  # its releases and their HTTP clients share no other base
                 why = f"there is no such folder, and the Hugging Face Hub did not give its {config}"
-                raise ValueError(f"{why}: {_one_line(error)}") from error
+                raise Mc2ValueError(f"{why}: {_one_line(error)}") from error
 
     def fetch(self, *patterns: str) -> Path:
         """The folder, with those files if the repository has them. Files in the cache cost no request."""
@@ -75,10 +76,10 @@ class Repository:
                 snapshot_download(self.name, revision=self.folder.name, allow_patterns=missing)
             except Exception as error:
                 if not constants.HF_HUB_OFFLINE:
-                    raise ValueError(f"the download failed: {_one_line(error)} Run it again to go on.") from error
+                    raise Mc2ValueError(f"the download failed: {_one_line(error)} Run it again to go on.") from error
                 for name in missing[:-1]:  # the error does not say which one is lacking
                     self.fetch(name)
-                raise ValueError(
+                raise Mc2ValueError(
                     f"HF_HUB_OFFLINE is set, and {missing[-1]} of {self.name} is not in the cache. Unset it for one "
                     f"run, or name the folder {self.folder} to use only what is there."
                 ) from error
@@ -100,7 +101,9 @@ class Checkpoint:
             self.name, self.folder = self.repository.name, self.repository.folder
             if not (self.folder / "config.json").is_file():
                 is_adapter = (self.folder / PEFT_CONFIG).exists()
-                raise ValueError("it is an adapter. Name its base model." if is_adapter else "it has no config.json.")
+                raise Mc2ValueError(
+                    "it is an adapter. Name its base model." if is_adapter else "it has no config.json."
+                )
             self._config = read_json(self.folder / "config.json")
             self.architecture = Architecture(self._config)
         self.table = table_of(self.architecture)
@@ -111,7 +114,7 @@ class Checkpoint:
         try:
             yield
         except (OSError, ValueError) as error:
-            raise ValueError(f"mc2: cannot use the model {self.name}: {error}") from error
+            raise Mc2ValueError(f"cannot use the model {self.name}: {reason_of(error)}") from error
 
     @property
     def dtype(self) -> torch.dtype:
@@ -124,7 +127,7 @@ class Checkpoint:
             stored: dict[str, Any] = {}
             for name, header in self._headers():
                 if stored.setdefault(name, header) != header:
-                    raise ValueError(f"it has {name} in both {stored[name][0]} and {header[0]}. Save it again.")
+                    raise Mc2ValueError(f"it has {name} in both {stored[name][0]} and {header[0]}. Save it again.")
             is_tied = self.architecture.gpt["share_embeddings_and_output_weights"]
             places = {}
             for mapping in self.table.values():
@@ -143,7 +146,7 @@ class Checkpoint:
                 self._check_tied(stored)
                 extra.remove(_HEAD)
             if extra := {name for name in extra if not name.endswith(".rotary_emb.inv_freq")}:  # Llama 2 has those
-                raise ValueError(f"it has the tensor {min(extra)}, which its config.json does not call for.")
+                raise Mc2ValueError(f"it has the tensor {min(extra)}, which its config.json does not call for.")
             return places
 
     @functools.cached_property
@@ -151,26 +154,26 @@ class Checkpoint:
         if not any((self.folder / name).exists() for name in (SINGLE, INDEX)):
             self.repository.fetch(SINGLE, INDEX, PEFT_CONFIG)
         if (self.folder / PEFT_CONFIG).exists():
-            raise ValueError(
+            raise Mc2ValueError(
                 f"it also holds a peft adapter, which transformers would apply. Move {PEFT_CONFIG} and the adapter's "
                 "weights to a folder of their own, and load or merge them from there."
             )
         usual = SINGLE if (self.folder / SINGLE).exists() else INDEX
         if (named := self._config.get("transformers_weights")) not in (None, usual):
-            raise ValueError(
+            raise Mc2ValueError(
                 f"its config.json has transformers_weights = {named!r}, and mc2 reads only {SINGLE} or {INDEX}. "
                 "Load the model in transformers, and write it to a new folder with save_pretrained."
             )
         if usual == SINGLE:
             return [SINGLE]
         if not (self.folder / INDEX).exists():
-            raise ValueError(
+            raise Mc2ValueError(
                 f"it has no {SINGLE} or {INDEX}. mc2 never unpickles .bin or .pth files: "
                 "load the model in transformers, and write it again with save_pretrained."
             )
         files = sorted({str(file) for file in (read_json(self.folder / INDEX).get("weight_map") or {}).values()})
         if outside := [file for file in files if Path(file).name != file]:
-            raise ValueError(f"its {INDEX} names {outside[0]}, which is not in the model's own folder.")
+            raise Mc2ValueError(f"its {INDEX} names {outside[0]}, which is not in the model's own folder.")
         self.repository.fetch(*files)
         return files
 
@@ -182,14 +185,14 @@ class Checkpoint:
                         header = opened.get_slice(name)
                         yield name, (file, header.get_dtype(), tuple(header.get_shape()))
             except (OSError, safetensors.SafetensorError) as error:
-                raise ValueError(
+                raise Mc2ValueError(
                     f"{file} is missing, cut off or only a Git LFS pointer ({error}). Download it again."
                 ) from error
 
     def _check_tied(self, stored: dict[str, Any]) -> None:
         opened = {name: safetensors.safe_open(self.folder / stored[name][0], "pt") for name in (_EMBEDDING, _HEAD)}
         if not torch.equal(*(file.get_tensor(name) for name, file in opened.items())):
-            raise ValueError(
+            raise Mc2ValueError(
                 f"its config.json has tie_word_embeddings = true, but {_HEAD} differs from {_EMBEDDING}. "
                 "Set it to false in a copy."
             )
@@ -197,12 +200,12 @@ class Checkpoint:
 
 def _place(stored: dict[str, Any], names: Sequence[str], shape: tuple[int, ...]) -> Place:
     if not (name := next((name for name in names if name in stored), None)):
-        raise ValueError(f"it lacks the tensor {names[0]}, which its config.json calls for.")
+        raise Mc2ValueError(f"it lacks the tensor {names[0]}, which its config.json calls for.")
     file, dtype, found = stored[name]
     if dtype not in _DTYPES:
-        raise ValueError(f"{name} is quantized to {dtype}. Name the 16-bit model, and call mc2.quantize on it.")
+        raise Mc2ValueError(f"{name} is quantized to {dtype}. Name the 16-bit model, and call mc2.quantize on it.")
     if found != shape:
-        raise ValueError(f"{name} has shape {found}, and its config.json calls for {shape}.")
+        raise Mc2ValueError(f"{name} has shape {found}, and its config.json calls for {shape}.")
     return Place(file, name, _DTYPES[dtype])
 
 

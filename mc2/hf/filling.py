@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from mc2.core.errors import Mc2ValueError
 from mc2.hf import attention
 from mc2.hf.architecture import NEUTRAL, Architecture
 from mc2.hf.checkpoint import Checkpoint, Reader
@@ -65,10 +66,10 @@ def _check_batch(embedding: Any, args: Any, kwargs: Any) -> None:
     """Megatron would fail on these in a reshape or an assertion."""
     shape, config = (args[0] if args else kwargs["input_ids"]).shape, embedding.config
     if 0 in shape:
-        raise ValueError(f"mc2: the batch of shape {tuple(shape)} has no tokens. Skip it, on every rank.")
+        raise Mc2ValueError(f"the batch of shape {tuple(shape)} has no tokens. Skip it, on every rank.")
     if config.sequence_parallel and shape[-1] % (size := config.tensor_model_parallel_size):
-        raise ValueError(
-            f"mc2: the sequence length {shape[-1]} is not divisible by the group size {size}. "
+        raise Mc2ValueError(
+            f"the sequence length {shape[-1]} is not divisible by the group size {size}. "
             f"Pad the sequence to a multiple of {size}, or load the model with sequence_parallel=False."
         )
 
@@ -84,7 +85,7 @@ def check_config(config: Any, checkpoint: Checkpoint) -> None:
 
 def _check_equal(name: str, found: Any, wanted: Any, checkpoint: Checkpoint) -> None:
     if found != wanted and (found or wanted):
-        raise ValueError(f"mc2: {name} is {found!r}, and the model {checkpoint.name} needs {wanted!r}.")
+        raise Mc2ValueError(f"{name} is {found!r}, and the model {checkpoint.name} needs {wanted!r}.")
 
 
 def _check_architecture(gpt: Any, checkpoint: Checkpoint) -> None:
@@ -116,7 +117,7 @@ def _ungrouped(module: Any, linear: str | None, name: str, count: int, config: A
     if number:  # GroupedMLP's weight1 and weight2
         linear = f".linear_fc{number[1]}"
     elif not (linear and name == "weight" and type(module).__name__.startswith("MindSpeedTEPerformance")):
-        raise ValueError(f"mc2: mc2.hf does not know how {type(module).__name__} stores {name}. Use other experts.")
+        raise Mc2ValueError(f"mc2.hf does not know how {type(module).__name__} stores {name}. Use other experts.")
     shape = (config.hidden_size, -1) if linear == ".linear_fc1" else (-1, config.hidden_size)
     return [(expert, linear, weight.t()) for expert, weight in enumerate(tensor.data.view(count, *shape))]
 
@@ -125,9 +126,9 @@ def _check_shards(gpt: Any, shards: list[_Shard], checkpoint: Checkpoint) -> Non
     for shard in shards:
         key, mapping = f"{shard.module}.{shard.name}", checkpoint.table.get(shard.module)
         if mapping is None or shard.name not in ("weight", "bias"):
-            raise ValueError(f"mc2: the model has {key}, and {checkpoint.name} has nothing to put there.")
+            raise Mc2ValueError(f"the model has {key}, and {checkpoint.name} has nothing to put there.")
         if shard.tensor.is_meta or shard.tensor.itemsize == 1:
-            raise ValueError(f"mc2: {key} is quantized or on the meta device, so it cannot take {checkpoint.name}'s.")
+            raise Mc2ValueError(f"{key} is quantized or on the meta device, so it cannot take {checkpoint.name}'s.")
         shape, dim = list(shard.tensor.shape), _split_dim(shard, mapping)
         if dim is not None:
             shape[dim] *= _position(shard, mapping)[1]
@@ -138,7 +139,7 @@ def _check_shards(gpt: Any, shards: list[_Shard], checkpoint: Checkpoint) -> Non
     held, numbers = {shard.module for shard in shards}, {str(layer.layer_number - 1) for layer in gpt.decoder.layers}
     for module in checkpoint.table.keys() - held:
         if module.startswith("decoder.layers.") and module.split(".")[2] in numbers and ".experts." not in module:
-            raise ValueError(f"mc2: {checkpoint.name} needs {module}, which the model's layer spec lacks.")
+            raise Mc2ValueError(f"{checkpoint.name} needs {module}, which the model's layer spec lacks.")
 
 
 def _split_dim(shard: _Shard, mapping: WeightMapping) -> int | None:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import safetensors.torch
 from torch import Tensor
 
+from mc2.core.errors import Mc2ValueError
 from mc2.core.files import check_writable, drafting, put_in_place, replacing
 from mc2.core.log import logger
 from mc2.hf.checkpoint import read_json
@@ -74,30 +75,32 @@ class Target:
         ours = present & listed.keys()
         for name in sorted(present - ours):
             if name in names or any(fnmatch(name, pattern) for pattern in self.kind.loaded):
-                raise ValueError(f"mc2 did not write {folder / name}, which would be lost, hidden or loaded. {_MOVE}")
+                raise Mc2ValueError(
+                    f"mc2 did not write {folder / name}, which would be lost, hidden or loaded. {_MOVE}"
+                )
         for file in (folder / name for name in sorted({*ours, *names, MARKER})):
             if file.resolve() in self._read_from:
-                raise ValueError(f"{file} is also read from, maybe through a link. Name another folder.")
+                raise Mc2ValueError(f"{file} is also read from, maybe through a link. Name another folder.")
             if not file.resolve().is_relative_to(folder.resolve()):
-                raise ValueError(f"{file} is a link to {file.resolve()}, which mc2 did not write there. {_MOVE}")
+                raise Mc2ValueError(f"{file} is a link to {file.resolve()}, which mc2 did not write there. {_MOVE}")
             check_writable(file)
         found = {name: self._checksum(folder / name) for name in sorted(ours)}
         for name, checksum in found.items():
             if not self._is_version_1 and checksum not in listed[name]:
-                raise ValueError(f"{folder / name} has changed since mc2 wrote it, so it is not replaced. {_MOVE}")
+                raise Mc2ValueError(f"{folder / name} has changed since mc2 wrote it, so it is not replaced. {_MOVE}")
         return found
 
     def _listed(self, marker: dict[str, object]) -> dict[str, list[str]]:
         version, files = marker.get("version"), marker.get("files")
         if isinstance(version, int) and version > _VERSION:
-            raise ValueError(f"{self.folder} is from a newer mc2. Upgrade mc2, or name a new or an empty folder.")
+            raise Mc2ValueError(f"{self.folder} is from a newer mc2. Upgrade mc2, or name a new or an empty folder.")
         self._is_version_1 = version == 1
         if marker.get("kind") == self.kind.name:
             if version == _VERSION and isinstance(files, dict) and all(isinstance(x, list) for x in files.values()):
                 return files
             if version == 1 and isinstance(files, list):
                 return self._listed_without_checksums(list(map(str, files)))
-        raise ValueError(
+        raise Mc2ValueError(
             f"{self.folder} is not empty, and is no {self.kind.name} that mc2 wrote. Name a new or an empty folder."
         )
 
@@ -105,7 +108,7 @@ class Target:
         """Only an adapter's weights can be proved ours: they have metadata that peft drops when it saves."""
         for file in (self.folder / name for name in names if name != self.kind.config):
             if file.is_file() and not _has_our_metadata(file):
-                raise ValueError(
+                raise Mc2ValueError(
                     f"{self.folder} is from an older mc2, which kept no checksums, so {file.name} may have changed "
                     "since. Delete the folder if you do not need it, or name another."
                 )

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mc2.core.errors import Mc2ValueError, reason_of
 from mc2.hf.checkpoint import Checkpoint, Reader, read_json
 from mc2.hf.folders import NOTES
 from mc2.hf.names import EMBEDDING, WeightMapping, renamed, stack_of
@@ -54,9 +55,9 @@ def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tenso
         fused = {name: pair for name, mapping in checkpoint.table.items() if (pair := _fused(mapping, factors, scale))}
         tensors = _take_whole(stored, checkpoint)
         if stored:
-            raise ValueError(f"it has {min(stored)}, and {checkpoint.name} has no place for that.")
+            raise Mc2ValueError(f"it has {min(stored)}, and {checkpoint.name} has no place for that.")
         if not fused:
-            raise ValueError("it adapts no layer.")
+            raise Mc2ValueError("it adapts no layer.")
         rank = max(len(a) for a, _ in fused.values())
         is_plain = rank == config["r"] and not config.get("use_rslora")
         alpha, dropout = config["lora_alpha"] if is_plain else scale * rank, config.get("lora_dropout") or 0.0
@@ -64,7 +65,7 @@ def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tenso
             dropout = notes.get("dropout", 0.0)
         options = checked_options(rank, alpha, dropout, _targets(list(fused), checkpoint))
     except (ValueError, re.error) as error:
-        raise ValueError(f"cannot use the adapter {folder}: {str(error).removeprefix('mc2: ')}") from error
+        raise Mc2ValueError(f"cannot use the adapter {folder}: {reason_of(error)}") from error
     samples = _samples(notes)
     if unsampled := [name for name in fused if f"{name}.base_sample" not in samples]:
         samples |= {f"{x.name}.base_sample": x.values for x in samples_of(checkpoint, unsampled)}
@@ -112,7 +113,7 @@ def _check_it_is_alone(folder: Path, tensors: dict[str, Tensor]) -> None:
     if not all(
         key in other and torch.equal(x, other[key][: len(x)].float()) for key, x in tensors.items() if "lora_" in key
     ):
-        raise ValueError(
+        raise Mc2ValueError(
             f"{folder} holds two different adapters: peft's, and {file.name} from mc2.lora.save. "
             f"To use that file, name it. To use peft's, move the file away."
         )
@@ -120,24 +121,24 @@ def _check_it_is_alone(folder: Path, tensors: dict[str, Tensor]) -> None:
 
 def _config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
-        raise ValueError(f"it has no {CONFIG}. For a file from mc2.lora.save, use mc2.lora.load.")
+        raise Mc2ValueError(f"it has no {CONFIG}. For a file from mc2.lora.save, use mc2.lora.load.")
     config: dict[str, Any] = {"r": 8, "lora_alpha": 8} | read_json(folder / CONFIG)
     if config.get("peft_type") != "LORA":
-        raise ValueError(f"its peft_type is {config.get('peft_type')!r}, and mc2 has only LORA.")
+        raise Mc2ValueError(f"its peft_type is {config.get('peft_type')!r}, and mc2 has only LORA.")
     checked_options(config["r"], config["lora_alpha"], 0.0, None)
     for name, kinds in _TYPES.items():
         value, least = config.get(name), 1 if name == "rank_pattern" else -math.inf
         numbers = value.values() if isinstance(value, dict) else ()
         if not (isinstance(value, kinds | None) and all(isinstance(x, int | float) and x >= least for x in numbers)):
-            raise ValueError(f"its {name} is {value!r}, which peft does not take either.")
+            raise Mc2ValueError(f"its {name} is {value!r}, which peft does not take either.")
     # Each variant of LoRA is off by default, so this also refuses those that peft has yet to add.
     if key := min((key for key, value in config.items() if value and key not in _UNDERSTOOD), default=None):
-        raise ValueError(
+        raise Mc2ValueError(
             f"it has {key} = {config[key]!r}, and mc2 has only plain LoRA. Fold it in with peft's merge_and_unload, "
             "and load the result with mc2.hf.load."
         )
     if (start := config.get("init_lora_weights", True)) not in _KEEPS_THE_BASE:
-        raise ValueError(
+        raise Mc2ValueError(
             f"it has init_lora_weights = {start!r}, which can change the base weights. Save it from peft as a plain "
             "LoRA, with path_initial_model_for_weight_conversion."
         )
@@ -146,15 +147,17 @@ def _config(folder: Path) -> dict[str, Any]:
 
 def _tensors(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not (folder / WEIGHTS).is_file():
-        raise ValueError(f"it has no {WEIGHTS}. mc2 never unpickles a .bin file: load it in peft, and save it again.")
+        raise Mc2ValueError(
+            f"it has no {WEIGHTS}. mc2 never unpickles a .bin file: load it in peft, and save it again."
+        )
     try:
         with safetensors.safe_open(folder / WEIGHTS, "pt") as opened:
             notes = _notes(opened)
             tensors = {renamed(key.removeprefix(PREFIX)): opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{WEIGHTS} is cut off or damaged ({error}). Copy or save it again.") from error
+        raise Mc2ValueError(f"{WEIGHTS} is cut off or damaged ({error}). Copy or save it again.") from error
     if key := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
-        raise ValueError(f"it has NaN or infinity in {key}. Use an adapter from before training diverged.")
+        raise Mc2ValueError(f"it has NaN or infinity in {key}. Use an adapter from before training diverged.")
     return tensors, notes
 
 
@@ -204,7 +207,7 @@ def _take_factors(stored: dict[str, Tensor], config: dict[str, Any], checkpoint:
             why = f"It is not for a causal language model: its task_type is {config.get('task_type')!r}."
         else:
             why = "Name the base that it is for."
-        raise ValueError(f"it has {key}, which fits no linear of {checkpoint.name} that mc2 can adapt. {why}")
+        raise Mc2ValueError(f"it has {key}, which fits no linear of {checkpoint.name} that mc2 can adapt. {why}")
     return factors
 
 
@@ -221,9 +224,9 @@ def _check_targets(adapted: set[str], config: dict[str, Any], checkpoint: Checkp
             is_stack_targeted = stack and _named(config.get("target_parameters"), stack.name)
             is_targeted = is_stack_targeted or _is_targeted(module, config)
             if module in adapted and not is_targeted:
-                raise ValueError(f"it has factors for {module}, which its {CONFIG} does not target. Correct that.")
+                raise Mc2ValueError(f"it has factors for {module}, which its {CONFIG} does not target. Correct that.")
             if module not in adapted and is_targeted and not stack and config.get("init_lora_weights") is False:
-                raise ValueError(f"it has no factors for {module}, where peft would draw random ones. Untarget it.")
+                raise Mc2ValueError(f"it has no factors for {module}, where peft would draw random ones. Untarget it.")
 
 
 def _is_targeted(module: str, config: dict[str, Any]) -> bool:
@@ -261,7 +264,7 @@ def _pair(stored: dict[str, Tensor], owner: str, rank: int, sides: tuple[int, ..
     for key, shape in shapes.items():
         if key not in stored or stored[key].shape != shape:
             found = f"has {key} as {tuple(stored[key].shape)}" if key in stored else f"lacks {key}"
-            raise ValueError(f"it {found}, and its rank and {base} call for {shape}.")
+            raise Mc2ValueError(f"it {found}, and its rank and {base} call for {shape}.")
     a, b = (stored[key] for key in shapes)
     return a, b
 
@@ -302,9 +305,9 @@ def _take_whole(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, 
             for key, old, part in zip(keys, base, new, strict=True):
                 if part.shape != old.shape:
                     shapes = f"{tuple(part.shape)}, and {checkpoint.name} has {tuple(old.shape)}"
-                    raise ValueError(f"it has {key} as {shapes}.")
+                    raise Mc2ValueError(f"it has {key} as {shapes}.")
             if is_tied and name == EMBEDDING and not torch.equal(new[0], base[0] if head is None else head.float()):
-                raise ValueError("it trained the embedding and the output layer apart, and the model ties them.")
+                raise Mc2ValueError("it trained the embedding and the output layer apart, and the model ties them.")
             if not all(map(torch.equal, base, new)):
                 whole[f"{name}.{tensor}"] = mapping.joined(new)
     return whole

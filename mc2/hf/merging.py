@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import logger
 from mc2.hf import folders, tokenizer_files
 from mc2.hf.checkpoint import INDEX, SINGLE, Checkpoint
@@ -71,5 +72,5 @@ def _change(rows: Tensor, key: str, trained: Trained) -> Tensor:
         new = (pair[1].to(dtype) @ pair[0].to(dtype)).mul_(trained.options.scale).add_(new)
     update = (new - rows).norm()
     if not rows.copy_(new).isfinite().all():
-        raise ValueError(f"{key} overflows {rows.dtype} once the adapter is merged. Export it without --merge.")
+        raise Mc2ValueError(f"{key} overflows {rows.dtype} once the adapter is merged. Export it without --merge.")
     return torch.stack([update, (new - rows).norm()]).square()

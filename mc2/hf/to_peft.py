@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import warn_once
 from mc2.hf import folders, tokenizer_files
 from mc2.hf.checkpoint import Checkpoint, require
@@ -34,7 +35,7 @@ def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, sour
     for module, pair in factors.items():
         tensors |= {f"{PREFIX}{module}.lora_{letter}.weight": x for letter, x in zip("AB", pair, strict=True)}
     if key := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
-        raise ValueError(f"{key} holds NaN or infinity, so {target.folder} was not written. Training has diverged.")
+        raise Mc2ValueError(f"{key} holds NaN or infinity, so {target.folder} was not written. Training has diverged.")
     config: Any = peft.LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=checkpoint.name,
@@ -90,7 +91,7 @@ def _saved_whole(trained: Trained, checkpoint: Checkpoint) -> dict[str, Tensor]:
     whole = {}
     for key, tensor in trained.tensors.items():
         if not (found := _SAVED_WHOLE.fullmatch(key)) or found[1] in trained.factors:
-            raise ValueError(
+            raise Mc2ValueError(
                 f"{key} was trained, and beside the factors a peft adapter can hold only norms, the embedding and an "
                 "output layer with no adapter. Use mc2.lora.save, and then mc2 export --merge."
             )

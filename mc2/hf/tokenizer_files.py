@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import logger
 from mc2.hf.checkpoint import Checkpoint, read_json
 
@@ -56,7 +57,7 @@ def _checked_stop_token(adapter: Path, checkpoint: Checkpoint, drafts: Path) -> 
         logger.warning("transformers cannot load that tokenizer, so check its size and its stop token: %s", error)
         return None
     if (needed := max(tokenizer.get_vocab().values()) + 1) > (rows := checkpoint.architecture.gpt["vocab_size"]):
-        raise ValueError(
+        raise Mc2ValueError(
             f"the tokenizer in {adapter} has {needed} tokens, and {checkpoint.name} has rows for {rows}. "
             "Name a base whose embedding was resized for it."
         )

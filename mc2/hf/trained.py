@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from mc2.core.errors import Mc2ValueError
 from mc2.hf.checkpoint import Checkpoint, Reader
 from mc2.hf.names import EMBEDDING, OUTPUT, in_local_spec
 from mc2.lora import base_check
@@ -29,7 +30,7 @@ def unfused(options: Options, stored: dict[str, Tensor], base: Fingerprints, che
         mapping = checkpoint.table.get(module)
         is_other_head = module == OUTPUT and name == "weight" and len(tensor) == 1
         if is_other_head or not (mapping or module.startswith("decoder.layers.")):
-            raise ValueError(
+            raise Mc2ValueError(
                 f"{key} was trained, and is no part of a causal language model such as {checkpoint.name}, so an "
                 "export has no place for it. mc2.lora.save and mc2.lora.load keep it. For an export without it, give "
                 "a plain GPTModel: take the head off, and put back its own output layer."
@@ -37,7 +38,7 @@ def unfused(options: Options, stored: dict[str, Tensor], base: Fingerprints, che
         if module == OUTPUT and checkpoint.architecture.gpt["share_embeddings_and_output_weights"]:
             mapping = None  # a change to it would reach the embedding too
         if mapping is None or (name == "bias" and not mapping.has_bias):
-            raise ValueError(f"the adapter has {key}, which {checkpoint.name} lacks. Name the base that it is for.")
+            raise Mc2ValueError(f"the adapter has {key}, which {checkpoint.name} lacks. Name the base that it is for.")
         shapes = {
             "weight": mapping.shape(),
             "bias": mapping.shape("bias"),
@@ -47,7 +48,7 @@ def unfused(options: Options, stored: dict[str, Tensor], base: Fingerprints, che
         if module in (EMBEDDING, OUTPUT) and name in ("weight", "lora_B"):
             tensor = tensor[: mapping.shape()[0]]  # without the vocabulary's padding
         if name != "base_sample" and tensor.shape != shapes.get(name):
-            raise ValueError(
+            raise Mc2ValueError(
                 f"the adapter has {key} as {tuple(tensor.shape)}, and {checkpoint.name} needs {shapes.get(name)}. "
                 "Name the base that it is for."
             )
@@ -79,7 +80,7 @@ def check_base(
     modules = [key.removesuffix(".base_sample") for key in trained.samples]
     base_check.compare(samples_of(checkpoint, modules), options, stored, file)
     if key := differing(trained.base, checkpoint):
-        raise ValueError(
+        raise Mc2ValueError(
             f"{file} was trained on other base weights: {key} differs from that of {checkpoint.name}. Name the base "
             "that it was trained on, with any earlier adapter merged in, or pass check_base=False."
         )

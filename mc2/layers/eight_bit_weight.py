@@ -8,6 +8,7 @@ from torch import Tensor
 from mc2.backends import scaled
 from mc2.core.call import GATHER, SCATTER
 from mc2.core.eight_bit import Operand, Quantized
+from mc2.core.errors import Mc2TypeError, Mc2ValueError
 from mc2.layers.addons import AddOn, AddOnTensor
 from mc2.layers.model_layers import Linear
 
@@ -29,8 +30,8 @@ class EightBitWeight(AddOn):
         ]
 
     def bypassed(self, x: Tensor, out: Tensor) -> Tensor:
-        raise TypeError(
-            f"mc2: {type(self._layer).__name__} multiplies by itself, and has read a quantized weight's raw values. "
+        raise Mc2TypeError(
+            f"{type(self._layer).__name__} multiplies by itself, and has read a quantized weight's raw values. "
             "Call mc2.quantize while that layer is trainable, which leaves it alone."
         )
 
@@ -55,14 +56,14 @@ class EightBitWeight(AddOn):
         stored, dtype = state.get(prefix + "weight"), self._layer.weight.dtype
         if stored is not None and stored.dtype != dtype:
             # copy_ would cast it, and every value would be lost without a word.
-            raise ValueError(
-                f"mc2: {prefix}weight is {stored.dtype} in the checkpoint and {dtype} in the model. "
+            raise Mc2ValueError(
+                f"{prefix}weight is {stored.dtype} in the checkpoint and {dtype} in the model. "
                 "Load a full-precision checkpoint before mc2.quantize, and a quantized one after quantizing to the "
                 "same kind."
             )
         if (stored is None) == (prefix + "weight_scale" in state):
-            raise ValueError(
-                f"mc2: the state dict has only one of {prefix}weight and {prefix}weight_scale, and neither means "
+            raise Mc2ValueError(
+                f"the state dict has only one of {prefix}weight and {prefix}weight_scale, and neither means "
                 "anything without the other. Save the whole state_dict(): the scales are buffers, not parameters."
             )
         if stored is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from mc2.core import patch_state
 from mc2.core.config import current_settings
+from mc2.core.errors import Mc2ValueError
 
 # peft's factors are parallel linears themselves, on Megatron.
 _EXEMPT = {"output_layer", "lm_head", "lora_A", "lora_B"}
@@ -54,9 +55,7 @@ def covers(layer: Any) -> bool:
 def refuse_megatrons_fp8(config: Any) -> None:
     """``config`` is a model's, or a job's arguments."""
     if getattr(config, "fp8", None):
-        raise ValueError(
-            "mc2: --mc2-precision fp8 and Megatron's own --fp8-format both train in FP8. Drop one of them."
-        )
+        raise Mc2ValueError("--mc2-precision fp8 and Megatron's own --fp8-format both train in FP8. Drop one of them.")
 
 
 def _refuse_recipe_options(config: Any) -> None:
@@ -64,7 +63,7 @@ def _refuse_recipe_options(config: Any) -> None:
         value = getattr(config, field.name)
         is_mc2s = (field.name, value) == ("fp8_recipe", "tensorwise")
         if field.name.startswith("fp8_") and value != field.default and (value or field.default) and not is_mc2s:
-            raise ValueError(
-                f"mc2: {field.name} is {value!r}, which only Megatron's own --fp8-format acts on. "
+            raise Mc2ValueError(
+                f"{field.name} is {value!r}, which only Megatron's own --fp8-format acts on. "
                 "--mc2-precision fp8 casts all three matmuls of each linear, with one scale for each tensor. Drop one."
             )

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from mc2.core.config import current_settings
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import warn_once
 from mc2.layers.experts import expert_linears, grouped
 from mc2.layers.hosts import describe, host_of
@@ -83,8 +84,8 @@ def usable_linears(model: Model, caller: str, output_layer_will_do: bool = True)
             warn_once(f"{caller} skips the experts: {why}.", each_stage=True)
     bases = (base for _, module, _ in modules for base in type(module).__mro__)
     if not linears and not any(base.__module__.startswith("megatron.") for base in bases):
-        raise ValueError(
-            f"mc2: {caller} works on Megatron's column and row linears, and this {type(chunks_of(model)[0]).__name__} "
+        raise Mc2ValueError(
+            f"{caller} works on Megatron's column and row linears, and this {type(chunks_of(model)[0]).__name__} "
             "is not a Megatron model. Load a Hugging Face model with mc2.hf.load."
         )
     unknown = {
@@ -95,19 +96,19 @@ def usable_linears(model: Model, caller: str, output_layer_will_do: bool = True)
     }
     names = [] if any(output_layer_will_do or x.name != "output_layer" for x in linears) else list(unknown)
     if names and sys.modules.keys() & {"mindspeed", "megatron_adaptor"}:
-        raise ValueError(
-            f"mc2: {caller} does not know the class of {min(names)}. It knows the linears of MindSpeed 26.1 and "
+        raise Mc2ValueError(
+            f"{caller} does not know the class of {min(names)}. It knows the linears of MindSpeed 26.1 and "
             "core_r0.16.0: use one of those releases, or upgrade mc2."
         )
     if names:
-        raise ValueError(
-            f"mc2: {caller} works on Megatron's own column and row linears, and {min(names)} is another kind, such as "
+        raise Mc2ValueError(
+            f"{caller} works on Megatron's own column and row linears, and {min(names)} is another kind, such as "
             "TransformerEngine's. Use --spec mc2.spec gpt_layer_spec, or --transformer-impl local."
         )
     for slot, kind in {name.rpartition(".")[2]: kind for name, kind in unknown.items()}.items():
         warn_once(f"{caller} skips {slot} where it is a {kind}, which mc2 does not know.", each_stage=True)
     if any(linear.layer.weight.is_meta for linear in linears):
-        raise ValueError(f"mc2: the model is on the meta device. Call {caller} after to_empty() and loading the base.")
+        raise Mc2ValueError(f"the model is on the meta device. Call {caller} after to_empty() and loading the base.")
     return linears
 
 

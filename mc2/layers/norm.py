@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.checkpoint import checkpoint
 
+from mc2.core.errors import Mc2ValueError
+
 
 @dataclass(frozen=True)
 class Normalization:
@@ -36,7 +38,7 @@ class Normalization:
 
 def norm_parameters(config: Any, size: int, sequence_parallel: bool) -> tuple[Parameter, Parameter | None]:
     if config.normalization not in ("LayerNorm", "RMSNorm"):
-        raise ValueError(f"mc2: normalization must be LayerNorm or RMSNorm, not {config.normalization!r}.")
+        raise Mc2ValueError(f"normalization must be LayerNorm or RMSNorm, not {config.normalization!r}.")
     device = None if config.use_cpu_initialization else torch.cuda.current_device()
 
     def filled(value: float) -> Parameter:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from mc2.core import devices, eight_bit
+from mc2.core.errors import Mc2ValueError
 from mc2.layers.addons import attach
 from mc2.layers.eight_bit_weight import EightBitWeight
 from mc2.layers.hosts import mindspeed_lora
@@ -21,22 +22,22 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
     Each output channel gets a scale. Trainable weights and a tied output layer are left alone.
     """
     if kind not in eight_bit.KINDS:
-        raise ValueError(f"mc2: kind must be one of {', '.join(eight_bit.KINDS)}, not {kind!r}.")
+        raise Mc2ValueError(f"kind must be one of {', '.join(eight_bit.KINDS)}, not {kind!r}.")
     linears = usable_linears(model, "mc2.quantize", output_layer_will_do=False)
     unquantized = [linear for linear in linears if addons_of(linear.layer).precision is None]
     frozen = [linear for linear in unquantized if not linear.layer.weight.requires_grad]
     if linears and not frozen:
-        raise ValueError(
-            "mc2: the model has nothing to quantize: its column and row linears are trainable. "
+        raise Mc2ValueError(
+            "the model has nothing to quantize: its column and row linears are trainable. "
             "Freeze it first, with model.requires_grad_(False) or mc2.lora.inject."
             if unquantized
-            else "mc2: the model has nothing to quantize: it is quantized already. For another kind, build it afresh."
+            else "the model has nothing to quantize: it is quantized already. For another kind, build it afresh."
         )
     try:
         for device in {devices.transfer_device(), *(linear.layer.weight.device for linear in frozen)}:
             torch.ones(1, device=device).to(eight_bit.KINDS[kind]).float().cpu()
     except RuntimeError as error:
-        raise ValueError(f"mc2: this device cannot convert to {kind} ({error}). Use int8.") from error
+        raise Mc2ValueError(f"this device cannot convert to {kind} ({error}). Use int8.") from error
     mindspeed_lora.enter_for_good()
     for linear in frozen:
         _convert(linear, eight_bit.KINDS[kind])

@@ -15,6 +15,7 @@ from mc2.autograd.precision import FP8, Precision
 from mc2.core import fp8, patch_state
 from mc2.core.call import GATHER, REFERENCE, SCATTER, ParallelContext
 from mc2.core.config import current_settings
+from mc2.core.errors import Mc2ValueError
 from mc2.layers import fp8_rules
 from mc2.ops.unfused import Unfused
 
@@ -81,7 +82,7 @@ def run(
             adapter = None  # a slice of the weight, or another one
     if update is not None:
         if adapter is not None:
-            raise ValueError("mc2: a layer has both mc2's LoRA and another package's. Use one of them.")
+            raise Mc2ValueError("a layer has both mc2's LoRA and another package's. Use one of them.")
         adapter = update
     name = "" if module is None else vars(module).get("mc2_name", "")
     parallel = ParallelContext(group, current_settings(), None, name, inference)

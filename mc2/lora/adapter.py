@@ -23,6 +23,7 @@ from mc2.autograd.linear import linear as one_linear
 from mc2.autograd.passes import COLUMN_WHOLE_SEQUENCE, LOCAL, ROW_WHOLE_SEQUENCE, LinearOptions
 from mc2.autograd.sums import sum_gradient
 from mc2.backends.grouped import Groups
+from mc2.core.errors import Mc2ValueError
 from mc2.layers.addons import AddOn, AddOnTensor, attach
 from mc2.layers.hosts import describe
 from mc2.layers.model_layers import Linear, group_of, shard_of
@@ -136,9 +137,7 @@ class Adapter(AddOn):
         """Lets a base checkpoint load strictly."""
         factors = {prefix + name: getattr(self._linear.layer, name) for name in ("lora_A", "lora_B")}
         if len(absent := factors.keys() - state.keys()) == 1:
-            raise ValueError(
-                f"mc2: the state dict lacks {min(absent)}, and has the other factor. Load both or neither."
-            )
+            raise Mc2ValueError(f"the state dict lacks {min(absent)}, and has the other factor. Load both or neither.")
         if absent:
             state.update(factors)
 

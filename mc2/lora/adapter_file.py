@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from mc2.core.errors import Mc2ValueError
 from mc2.core.files import check_writable, replacing, user_path
 from mc2.core.log import warn_once
 from mc2.lora import fingerprints
@@ -36,14 +37,14 @@ def check_target(file: Path) -> None:
         with file.open("rb") as opened:
             start = opened.read(64)
         if start and not start[8:].startswith(f'{{"__metadata__":{{"{_CONFIG_KEY}"'.encode()):
-            raise ValueError(f"mc2: {file} exists and is not an adapter, so it is not overwritten. Name another path.")
+            raise Mc2ValueError(f"{file} exists and is not an adapter, so it is not overwritten. Name another path.")
     elif file.name in _LOADED_BESIDE and file.with_name(_LOADED_BESIDE[file.name]).exists():
-        raise ValueError(f"mc2: transformers would take {file} for the weights of its folder. Name another path.")
+        raise Mc2ValueError(f"transformers would take {file} for the weights of its folder. Name another path.")
 
 
 def write(file: Path, options: Options, tensors: dict[str, Tensor], base: fingerprints.Fingerprints) -> None:
     if key := _first_not_finite(tensors):
-        raise ValueError(f"{key} holds NaN or infinity, so {file} was not written. Training has diverged.")
+        raise Mc2ValueError(f"{key} holds NaN or infinity, so {file} was not written. Training has diverged.")
     config = {"version": VERSION, **dataclasses.asdict(options), "sha256": checksum(options, tensors), "base": base}
     with replacing(file) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {_CONFIG_KEY: json.dumps(config)}))
@@ -51,9 +52,9 @@ def write(file: Path, options: Options, tensors: dict[str, Tensor], base: finger
 
 def read(file: Path) -> tuple[Options, dict[str, Tensor]]:
     if not file.is_file() and file.with_name(PEFT_CONFIG).exists():
-        raise ValueError(f"{file.parent} is a peft adapter. Read it with mc2.hf.load_adapter.")
+        raise Mc2ValueError(f"{file.parent} is a peft adapter. Read it with mc2.hf.load_adapter.")
     if not file.is_file():
-        raise ValueError(f"there is no adapter at {file}. Give the path that was given to mc2.lora.save.")
+        raise Mc2ValueError(f"there is no adapter at {file}. Give the path that was given to mc2.lora.save.")
     try:
         with safetensors.safe_open(file, "pt") as opened:
             config = json.loads((opened.metadata() or {})[_CONFIG_KEY])
@@ -64,15 +65,15 @@ def read(file: Path) -> tuple[Options, dict[str, Tensor]]:
             raise ValueError("its checksum does not match")
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
         if file.name == PEFT_WEIGHTS and isinstance(error, KeyError):
-            raise ValueError(f"{file} is peft's. Give its folder to mc2.hf.load_adapter or mc2 export.") from error
-        raise ValueError(
+            raise Mc2ValueError(f"{file} is peft's. Give its folder to mc2.hf.load_adapter or mc2 export.") from error
+        raise Mc2ValueError(
             f"{file} is cut off, damaged, or not from mc2.lora.save ({type(error).__name__}: {error}). "
             "Copy or save it again."
         ) from error
     if version not in (1, VERSION):
-        raise ValueError(f"{file} has format version {version!r}, and this mc2 reads up to {VERSION}. Upgrade mc2.")
+        raise Mc2ValueError(f"{file} has format version {version!r}, and this mc2 reads up to {VERSION}. Upgrade mc2.")
     if key := _first_not_finite(tensors):
-        raise ValueError(f"{file} has NaN or infinity in {key}. Use an adapter from before training diverged.")
+        raise Mc2ValueError(f"{file} has NaN or infinity in {key}. Use an adapter from before training diverged.")
     # Version 1 kept the name that torch.compile puts in.
     return options, {key.replace("_orig_mod.", ""): tensor for key, tensor in tensors.items()}
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mc2.core.errors import Mc2ValueError
 from mc2.layers.model_layers import Linear, Model, group_of
 from mc2.lora.model_tensors import BY_VOCABULARY, ModelTensor, model_tensors
 from mc2.lora.options import Options
@@ -47,13 +48,13 @@ def compare(samples: list[Sample], options: Options, tensors: dict[str, Tensor],
     stored = [tensors[f"{x.name}.base_sample"] for x in samples]
     changes = [x.values - old for x, old in zip(samples, stored, strict=True)]
     if samples and _follows(torch.cat(changes), torch.cat([_update(x, tensors) for x in samples]) * options.scale):
-        raise ValueError(
+        raise Mc2ValueError(
             f"{file} is already merged into this model's weights, and would count twice. "
             "Use the model as it is, or load the adapter into the base that it was trained on."
         )
     for x, old, change in zip(samples, stored, changes, strict=True):
         if not change.norm() <= _TOLERANCE * old.norm():
-            raise ValueError(
+            raise Mc2ValueError(
                 f"{file} was trained on other base weights: {x.name}.weight differs. Load it into the base model "
                 "that it was trained on, after that model's checkpoint is loaded, or pass check_base=False."
             )

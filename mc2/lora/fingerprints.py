@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mc2.core.config import current_settings
+from mc2.core.errors import Mc2ValueError
 from mc2.layers.model_layers import Model, group_of, parallel_linears
 from mc2.lora.base_check import is_split_in_its_own_way, sum_of_bits
 from mc2.lora.model_tensors import BY_VOCABULARY, model_tensors
@@ -50,7 +51,7 @@ def from_json(stored: Any) -> Fingerprints:
     try:
         return {key: Fingerprint(str(kind), total + 0, int(words)) for key, (kind, total, words) in stored.items()}
     except (AttributeError, TypeError, ValueError) as error:
-        raise ValueError(f"its record of the base is damaged ({error}). Copy or save it again.") from error
+        raise Mc2ValueError(f"its record of the base is damaged ({error}). Copy or save it again.") from error
 
 
 @torch.no_grad()

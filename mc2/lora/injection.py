@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import global_rank, logger, warn_once
 from mc2.layers.hosts import mindspeed
 from mc2.layers.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears, usable_linears
@@ -53,9 +54,9 @@ def candidates_in(model: Model) -> list[Linear]:
     """The layers that could take an adapter, or an error. It changes nothing."""
     candidates = usable_linears(model, "mc2.lora")
     if adapters_of(model):
-        raise ValueError("mc2: the model already has adapters. Fold them in with mc2.lora.merge, or build it afresh.")
+        raise Mc2ValueError("the model already has adapters. Fold them in with mc2.lora.merge, or build it afresh.")
     if any(hasattr(parameter, "main_grad") for chunk in chunks_of(model) for parameter in chunk.parameters()):
-        raise ValueError("mc2: DDP has already laid out this model's gradients. Add the adapters before wrapping it.")
+        raise Mc2ValueError("DDP has already laid out this model's gradients. Add the adapters before wrapping it.")
     return candidates
 
 
@@ -72,8 +73,8 @@ def check_targets(names: list[str], targets: Sequence[str], alone: bool) -> None
     matched = from_all([target for target in targets if any(_matches(name, target) for name in names)], alone)
     if unmatched := set(targets).difference(*matched):
         patterns = from_all(list({re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names}), alone)
-        raise ValueError(
-            f"mc2: no column or row linear matches {', '.join(map(repr, sorted(unmatched)))}. "
+        raise Mc2ValueError(
+            f"no column or row linear matches {', '.join(map(repr, sorted(unmatched)))}. "
             f"The candidates are: {', '.join(sorted(set().union(*patterns))) or 'none'}."
         )
 
@@ -91,7 +92,7 @@ def optimizer_gap(adapted: list[Linear], alone: bool) -> str | None:
 def attach(model: Model, linears: list[Linear], options: Options, seed: int = 0) -> None:
     widths = [max(shape) for linear in linears for shape in whole_shapes(linear, 0).values()]
     if widths and options.rank > max(*widths, _HARMLESS_RANK):
-        raise ValueError(f"mc2: a LoRA rank of {options.rank} exceeds the widest layer, {max(widths)}. Try 8 to 64.")
+        raise Mc2ValueError(f"a LoRA rank of {options.rank} exceeds the widest layer, {max(widths)}. Try 8 to 64.")
     base = [parameter for chunk in chunks_of(model) for parameter in chunk.parameters()]
     with ExitStack() as undo:  # memory may run out half way
         for linear in linears:
@@ -114,10 +115,10 @@ def merge(model: AnyModel) -> AnyModel:
     """Fold the adapters into the weights and remove them, in place. The model stays frozen."""
     adapters, alone = adapters_of(model), holds_every_layer(model)
     if not any(from_all(bool(adapters), alone)):
-        raise ValueError("mc2: the model has no adapters to merge. Call mc2.lora.inject or mc2.lora.load first.")
+        raise Mc2ValueError("the model has no adapters to merge. Call mc2.lora.inject or mc2.lora.load first.")
     if any(from_all(any(linear.layer.weight.itemsize == 1 for linear, _ in adapters), alone)):
-        raise ValueError(
-            "mc2: adapters cannot be merged into a quantized model, because eight bits would round the update away. "
+        raise Mc2ValueError(
+            "adapters cannot be merged into a quantized model, because eight bits would round the update away. "
             "Save them, load them into the full-precision model, merge there, and quantize the result."
         )
     copies.finish_parameter_gather(model)

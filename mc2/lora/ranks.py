@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from mc2.core import collectives, devices
+from mc2.core.errors import Mc2ValueError, reason_of
 from mc2.layers.model_layers import Model, chunks_of
 
 
@@ -26,6 +27,6 @@ def failing_together(alone: bool = False) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        problem = str(error).removeprefix("mc2: ")
+        problem = reason_of(error)
     if problems := list(filter(None, from_all(problem, alone))):
-        raise ValueError(f"mc2: {problems[0]}")
+        raise Mc2ValueError(problems[0])

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mc2.core import collectives, devices
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import logger, warn_once
 from mc2.layers.experts.expert_linears import ExpertLinear
 from mc2.layers.model_layers import AnyModel, Linear, Model, group_of
@@ -82,10 +83,10 @@ def put(
         if check_base:
             base_check.check(linears, options, tensors, file)
     if len(set(from_all(adapter_file.checksum(options, tensors)))) > 1:
-        raise ValueError(f"mc2: the ranks read different adapters from {file}. Copy the same one to every host.")
+        raise Mc2ValueError(f"the ranks read different adapters from {file}. Copy the same one to every host.")
     if extra := set(tensors).difference(*from_all(list(known & tensors.keys()))):
-        raise ValueError(
-            f"mc2: {file} also adapts {min(extra).removesuffix('.base_sample')}, which this model lacks or has no "
+        raise Mc2ValueError(
+            f"{file} also adapts {min(extra).removesuffix('.base_sample')}, which this model lacks or has no "
             f"adapter on. {_MEND}, with no other adapters."
         )
     if all(from_all(bool(base))):
@@ -111,9 +112,9 @@ def _shared_options(model: Model) -> Options:
     mine = dict.fromkeys(dataclasses.astuple(adapter.options) for _, adapter in adapters_of(model))
     found = [Options(*values) for theirs in from_all(list(mine)) for values in theirs]
     if not found:
-        raise ValueError("mc2: the model has no adapters to save. Call mc2.lora.inject first.")
+        raise Mc2ValueError("the model has no adapters to save. Call mc2.lora.inject first.")
     if len({(options.rank, options.alpha) for options in found}) > 1:
-        raise ValueError("mc2: the adapters differ in rank or alpha, and a file has one of each. Save each part alone.")
+        raise Mc2ValueError("the adapters differ in rank or alpha, and a file has one of each. Save each part alone.")
     return dataclasses.replace(found[0], targets=tuple(dict.fromkeys(t for options in found for t in options.targets)))
 
 
@@ -161,11 +162,13 @@ def _collect_on_rank_0(mine: dict[str, Tensor], everyones: list[list[str]]) -> d
 def _check_layer(linear: Linear, options: Options, tensors: dict[str, Tensor], file: Path) -> set[str]:
     """The layer's keys in the file, or an error."""
     if (rank := len(getattr(linear.layer, "lora_A", range(options.rank)))) != options.rank:
-        raise ValueError(f"{file} has rank {options.rank}, and the model's adapters have rank {rank}. {_MEND}, bare.")
+        raise Mc2ValueError(
+            f"{file} has rank {options.rank}, and the model's adapters have rank {rank}. {_MEND}, bare."
+        )
     shapes = {**whole_shapes(linear, options.rank), "base_sample": tuple(base_check.sample(linear).shape)}
     for name, shape in shapes.items():
         if f"{linear.name}.{name}" not in tensors:
-            raise ValueError(f"{file} has no {name} for the model's {linear.name}. {_MEND}.")
+            raise Mc2ValueError(f"{file} has no {name} for the model's {linear.name}. {_MEND}.")
         _check_shape(f"{linear.name}.{name}", shape, tensors, file)
     return {f"{linear.name}.{name}" for name in shapes}
 
@@ -174,11 +177,13 @@ def _check_tensor(entry: ModelTensor, tensors: dict[str, Tensor], file: Path) ->
     if entry.key in tensors:
         _check_shape(entry.key, entry.shape, tensors, file)
         if entry.tensor.itemsize == 1:
-            raise ValueError(f"{file} has a trained {entry.key}, and the model's is quantized. Load, then quantize.")
+            raise Mc2ValueError(f"{file} has a trained {entry.key}, and the model's is quantized. Load, then quantize.")
     elif hasattr(entry.tensor, "mc2_from_adapter_file") and not entry.key.endswith(FACTORS):
-        raise ValueError(f"the model's {entry.key} came from another adapter, and {file} would not undo it. {_MEND}.")
+        raise Mc2ValueError(
+            f"the model's {entry.key} came from another adapter, and {file} would not undo it. {_MEND}."
+        )
 
 
 def _check_shape(key: str, shape: tuple[int, ...], tensors: dict[str, Tensor], file: Path) -> None:
     if fitted(key, tensors[key], shape).shape != shape:
-        raise ValueError(f"{file} has {key} as {tuple(tensors[key].shape)}; the model needs {shape}. {_MEND}.")
+        raise Mc2ValueError(f"{file} has {key} as {tuple(tensors[key].shape)}; the model needs {shape}. {_MEND}.")

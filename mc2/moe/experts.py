@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mc2.backends.grouped import Groups
+from mc2.core.errors import Mc2ValueError
 from mc2.core.modules import call_as, copy_with, is_watched
 from mc2.layers.experts import grouped
 from mc2.layers.hosts import host_of
@@ -62,5 +63,5 @@ class Experts:
                 stack.enter_context(middle.register_forward_pre_hook(lambda _, inputs: halfway(inputs[0])))
             out, bias = call_as(module, partial(type(module).forward, some), x, counts, probs)
         if bias is not None:
-            raise ValueError("mc2: this Megatron's experts cannot add a bias. Add --disable-bias-linear.")
+            raise Mc2ValueError("this Megatron's experts cannot add a bias. Add --disable-bias-linear.")
         return out

@@ -14,6 +14,7 @@ from mc2.backends.matmul import Product, multiply
 from mc2.core import collectives
 from mc2.core.call import GATHER, BackendPlan, SharedCall
 from mc2.core.config import Settings
+from mc2.core.errors import Mc2RuntimeError
 from mc2.core.log import say_once
 
 # Past this many shapes the oldest is forgotten, and would merely be checked again.
@@ -62,14 +63,14 @@ def _confirm_agreement(call: SharedCall, settings: Settings, is_fused: bool) -> 
     try:
         everyone = collectives.share(mine, call.group, call.device)
     except RuntimeError as error:
-        raise RuntimeError(
+        raise Mc2RuntimeError(
             f"mc2 check: not every rank joined the check of {call.describe()}. A rank has died, or has another "
             f"--mc2-check, or is running a shape that it has already checked. ({error})"
         ) from error
     for name in mine:
         if any(other[name] != mine[name] for other in everyone):
             views = "; ".join(f"rank {rank} has {other[name]}" for rank, other in enumerate(everyone))
-            raise RuntimeError(
+            raise Mc2RuntimeError(
                 f"mc2 check: the ranks disagree on {name!r} for {call.describe()}: {views}. "
                 "Give every rank of the group the same shapes and settings."
             )
@@ -118,7 +119,7 @@ def _verdict(call: SharedCall, plan: BackendPlan, fault: str | None) -> None:
     faults = collectives.share(fault, call.group, call.device)
     if any(faults):
         where = "; ".join(f"on rank {rank} {fault}" for rank, fault in enumerate(faults) if fault)
-        raise RuntimeError(
+        raise Mc2RuntimeError(
             f"mc2 check: backend {plan} differs from the reference for {call.describe()}: {where}. "
             f"Choose another backend, such as --mc2-backend {'pipelined' if plan.backend == 'ascend' else 'reference'}."
         )

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mc2.core.call import ParallelContext
 from mc2.core.config import current_settings
+from mc2.core.errors import Mc2TypeError, Mc2ValueError
 
 Group = ProcessGroup | DeviceMesh | None
 """A process group or a one-dimensional mesh. None is the default group, as in torch.distributed."""
@@ -28,12 +29,12 @@ def parallel_context(group: Group, sizes: Sequence[int] | None = None) -> Parall
 def process_group(group: Group) -> ProcessGroup:
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
-            raise ValueError(f"mc2: the mesh has {group.ndim} dimensions. Pass one of them, such as mesh['tp'].")
+            raise Mc2ValueError(f"the mesh has {group.ndim} dimensions. Pass one of them, such as mesh['tp'].")
         return group.get_group()
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, ProcessGroup):
-        raise ValueError(
-            f"mc2: group must be a process group that this rank belongs to, not {group!r}. "
+        raise Mc2ValueError(
+            f"group must be a process group that this rank belongs to, not {group!r}. "
             "Call torch.distributed.init_process_group first, and pass the tensor-parallel group."
         )
     return group
@@ -46,30 +47,30 @@ def checked_operands(x: Tensor, w: Tensor, bias: Tensor | None = None, cast: boo
     """
     device = x.device
     if w.device != device:
-        raise ValueError(f"mc2: the input is on {device} and the weight is on {w.device}. Move both to one device.")
+        raise Mc2ValueError(f"the input is on {device} and the weight is on {w.device}. Move both to one device.")
     device_type = device.type
     if autocasts := torch.is_autocast_enabled(device_type):
         x, w = _autocast(x, device_type), w if cast else _autocast(w, device_type)
     if x.dim() < 2 or w.dim() != 2 or x.shape[-1] != w.shape[0]:
-        raise ValueError(
-            f"mc2: cannot multiply an input of shape {tuple(x.shape)} by a matrix of shape {tuple(w.shape)}. "
+        raise Mc2ValueError(
+            f"cannot multiply an input of shape {tuple(x.shape)} by a matrix of shape {tuple(w.shape)}. "
             "The input must be [sequence, ..., k] and the matrix [k, n]; a layer's weight is its transpose, [n, k]."
         )
     dtype = x.dtype
     if dtype not in _DTYPES or not (dtype.is_floating_point if cast else dtype == w.dtype):
-        raise TypeError(
-            f"mc2: the input is {dtype} and the weight is {w.dtype}. Cast both to one real dtype, or use autocast."
+        raise Mc2TypeError(
+            f"the input is {dtype} and the weight is {w.dtype}. Cast both to one real dtype, or use autocast."
         )
     if dtype not in _HCCL_DTYPES and device_type == "npu":
-        raise TypeError(f"mc2: HCCL cannot sum {dtype}. On an NPU, use float32, a 16-bit float or a signed integer.")
+        raise Mc2TypeError(f"HCCL cannot sum {dtype}. On an NPU, use float32, a 16-bit float or a signed integer.")
     if bias is not None:
         if bias.shape != w.shape[1:] or bias.device != device:
-            raise ValueError(
-                f"mc2: the bias has shape {tuple(bias.shape)} on {bias.device}. "
+            raise Mc2ValueError(
+                f"the bias has shape {tuple(bias.shape)} on {bias.device}. "
                 f"Give it one value for each output feature: shape ({w.shape[1]},) on {device}."
             )
         if bias.dtype != dtype and not (autocasts or cast):
-            raise TypeError(f"mc2: the bias is {bias.dtype} and the weight is {w.dtype}. Cast both to one dtype.")
+            raise Mc2TypeError(f"the bias is {bias.dtype} and the weight is {w.dtype}. Cast both to one dtype.")
     return x, w
 
 
@@ -84,5 +85,5 @@ def _checked_sizes(sizes: Sequence[int], world: int) -> tuple[int, ...]:
     except TypeError:
         lengths = ()
     if len(lengths) != world or min(lengths) < 0:
-        raise ValueError(f"mc2: sizes must list a whole length of 0 or more for each of {world} ranks, not {sizes!r}.")
+        raise Mc2ValueError(f"sizes must list a whole length of 0 or more for each of {world} ranks, not {sizes!r}.")
     return lengths

@@ -19,6 +19,7 @@ from mc2.core.call import (
     SharedCall,
 )
 from mc2.core.eight_bit import Operand, Quantized, values_of
+from mc2.core.errors import Mc2ValueError
 from mc2.ops import dispatch
 from mc2.ops.operands import Group, checked_operands, parallel_context
 
@@ -136,15 +137,15 @@ def shards_of(op: str, shape: torch.Size, parallel: ParallelContext) -> tuple[tu
         if op != SCATTER:
             return (length * batch,) * world, length * world if op == GATHER else length
         if length % world:
-            raise ValueError(
-                f"mc2: the sequence length {length} (dimension 0) is not divisible by the group size {world}. "
+            raise Mc2ValueError(
+                f"the sequence length {length} (dimension 0) is not divisible by the group size {world}. "
                 f"Pad the sequence to a multiple of {world}{', or pass sizes=' * parallel.takes_sizes}."
             )
         return (length // world * batch,) * world, length // world
     own, whole = sizes[group.rank()], sum(sizes)
     if length != (own if op == GATHER else whole):
         claim = f"gives rank {group.rank()} a length of {own}" if op == GATHER else f"adds up to {whole}"
-        raise ValueError(f"mc2: sizes={list(sizes)} {claim}, but dimension 0 of the input is {length}.")
+        raise Mc2ValueError(f"sizes={list(sizes)} {claim}, but dimension 0 of the input is {length}.")
     return tuple(size * batch for size in sizes), whole if op == GATHER else own
 
 

@@ -14,6 +14,7 @@ from tabulate import tabulate
 from mc2.core import ranges
 from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, GATHER, BackendPlan, SharedCall
 from mc2.core.config import trace_file
+from mc2.core.errors import Mc2RuntimeError
 from mc2.core.files import replacing, user_path
 from mc2.core.log import global_rank, logger
 
@@ -82,7 +83,7 @@ def profile(directory: str | os.PathLike[str] = "mc2-profile") -> Iterator[Any]:
     Each rank writes the Chrome trace ``directory/rank<N>.json``, and rank 0 prints its time and bytes.
     """
     if ranges.observer is not None:
-        raise RuntimeError("mc2: a profile is already running. End it first, or drop --mc2-profile.")
+        raise Mc2RuntimeError("a profile is already running. End it first, or drop --mc2-profile.")
     user_path(directory).mkdir(parents=True, exist_ok=True)
     timings, rank, file = _Timings(), global_rank(), trace_file(user_path(directory))
     with _profiler() as profiler, torch.profiler.record_function("mc2.profile"):

@@ -15,6 +15,7 @@ from mc2.backends import schedules
 from mc2.core import collectives, devices, files
 from mc2.core.call import ALL_REDUCE, ASCEND, REFERENCE, BackendPlan, SharedCall
 from mc2.core.config import Settings
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import logger
 from mc2.ops import plan_file
 
@@ -68,7 +69,7 @@ def _agree(
     views = collectives.share((stored, problem), call.group, call.device)
     for rank, (_, problem) in enumerate(views):
         if problem:
-            raise ValueError(f"mc2: on rank {rank} of the group, {problem}")
+            raise Mc2ValueError(f"on rank {rank} of the group, {problem}")
     for plan in (BackendPlan(*fields) for fields, _ in views if fields):
         if _can_run(plan, call, by_rule):
             return plan

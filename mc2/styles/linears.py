@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from mc2.autograd.functions import column_parallel_linear, row_parallel_linear
 from mc2.autograd.sums import sum_gradient
+from mc2.core.errors import Mc2ValueError
 from mc2.core.log import warn_once
 from mc2.styles.modules import linears_of, shard_parameters
 from mc2.styles.tensors import chunk_sizes, distributed, local, watch
@@ -116,8 +117,8 @@ def _summed(parameter: Tensor, mesh: DeviceMesh) -> Tensor:
 
 def _sequence_dim(argument: str, layout: Placement | None) -> int:
     if layout is not None and not (isinstance(layout, Shard) and layout.dim != -1):
-        raise ValueError(
-            f"mc2: {argument} must shard the sequence, as Shard(0) or Shard(1) does, not {layout!r}. "
+        raise Mc2ValueError(
+            f"{argument} must shard the sequence, as Shard(0) or Shard(1) does, not {layout!r}. "
             "For other layouts use PyTorch's own style."
         )
     if layout is None:
@@ -128,16 +129,15 @@ def _sequence_dim(argument: str, layout: Placement | None) -> int:
 def weight_for(x: Tensor, module: Any) -> Tensor:
     weight = local(module.weight)
     if x.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"mc2: this rank's part of {module} takes {weight.shape[1]} features, and got {x.shape[-1]}. "
-            + _DEFAULT_LAYOUT
+        raise Mc2ValueError(
+            f"this rank's part of {module} takes {weight.shape[1]} features, and got {x.shape[-1]}. " + _DEFAULT_LAYOUT
         )
     return weight
 
 
 def _require_sequence(x: Tensor, dim: int) -> None:
     if not -x.dim() <= dim < x.dim() - 1:
-        raise ValueError(
-            f"mc2: the style's layout must shard the sequence, but Shard({dim}) is not a dimension before the "
+        raise Mc2ValueError(
+            f"the style's layout must shard the sequence, but Shard({dim}) is not a dimension before the "
             f"features of an input of shape {tuple(x.shape)}."
         )

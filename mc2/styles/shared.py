@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from mc2.autograd.joint import column_linears
+from mc2.core.errors import Mc2ValueError
 from mc2.ops.operands import parallel_context
 from mc2.styles.linears import ColwiseParallel, weight_for
 from mc2.styles.modules import linears_of
@@ -35,8 +36,8 @@ class SharedColwiseParallel(ColwiseParallel):
         children = [module.get_submodule(name) for name in self._names]
         linears = [linears_of(child, device_mesh, 0)[0] for child in children]
         if len(set(linears)) < len(linears) or len({(each.in_features, each.weight.dtype) for each in linears}) != 1:
-            raise ValueError(
-                "mc2: SharedColwiseParallel takes the names of different linears with one input width and dtype, "
+            raise Mc2ValueError(
+                "SharedColwiseParallel takes the names of different linears with one input width and dtype, "
                 f"such as 'q_proj', 'k_proj', 'v_proj'. It got {dict(zip(self._names, linears, strict=True))}."
             )
         for child in children:

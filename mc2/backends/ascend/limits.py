@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from mc2.core import collectives
 from mc2.core.call import ALL_REDUCE, GATHER, SharedCall, dtype_name
+from mc2.core.errors import Mc2RuntimeError
 
 LEAST_K, _MOST_K = 256, 65534
 # An estimate of what the operators gain over sending the uneven shards directly.
@@ -144,8 +145,8 @@ def vendor() -> Any:
 
         _ = torch_npu.npu  # any folder of that name imports
     except (ImportError, AttributeError) as error:
-        raise RuntimeError(
-            f"mc2: the ascend backend needs torch_npu, which did not import ({error}). "
+        raise Mc2RuntimeError(
+            f"the ascend backend needs torch_npu, which did not import ({error}). "
             "Install it beside CANN, or use backend='auto' (--mc2-backend auto)."
         ) from error
     return torch_npu

@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import Module, ModuleList, Parameter
 
 from mc2.autograd.passes import LOCAL
+from mc2.core.errors import Mc2ValueError
 from mc2.layers.experts import grouped
 from mc2.layers.hosts import megatron
 from mc2.layers.run import LayerCall
@@ -176,8 +177,8 @@ class _Entered(Module):
                 if keys[0] not in state:
                     continue
                 if getattr(self.local_experts[0], linear).weight.itemsize == 1:
-                    raise ValueError(
-                        f"mc2: {keys[0]} is in full precision in the checkpoint, and quantized in the model. "
+                    raise Mc2ValueError(
+                        f"{keys[0]} is in full precision in the checkpoint, and quantized in the model. "
                         f"Load it before mc2.quantize. {AS_BEFORE}."
                     )
                 stored = [state.pop(key) for key in keys]

@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 
 from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE
 from mc2.core import patch_state
+from mc2.core.errors import Mc2ValueError
 from mc2.layers import fp8_rules
 from mc2.layers.hosts import megatron_rules as rules
 from mc2.layers.run import DISABLED, NO_ADDONS, LayerCall, addons_of, is_running, run
@@ -81,7 +82,7 @@ def _matmul(layer: Any, stock: Callable[..., Tensor], args: tuple[Any, ...], kwa
         refusal, exposed = rules.column_refusal(layer, stock, options), layout.forward
     if needs_mc2 := addons_of(layer).precision is not None:
         if weight is not layer.weight or options.get("output_dtype") not in (None, x.dtype):
-            raise ValueError("mc2: a quantized layer takes no other weight and no output_dtype. Leave it unquantized.")
+            raise Mc2ValueError("a quantized layer takes no other weight and no output_dtype. Leave it unquantized.")
     elif patch_state.undo is None:
         refusal = DISABLED
     elif isinstance(refusal, fp8_rules.NothingToHide) and fp8_rules.covers(layer):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.core import patch_state
+from mc2.core.errors import Mc2RuntimeError, Mc2ValueError
 from mc2.core.modules import defining_module
 from mc2.core.origin import replaced_by
 from mc2.layers.fp8_rules import NothingToHide
@@ -64,7 +65,7 @@ def require_known_internals(layers: ModuleType) -> None:
         missing += [f"RowParallelLinear.{name}" for name in sorted(_REQUIRED_OF_ROW - read)]
     if missing:
         version = getattr(sys.modules["megatron.core"], "__version__", "of unknown version")
-        raise RuntimeError(
+        raise Mc2RuntimeError(
             f"mc2 does not recognise megatron-core {version}: {layers.__name__} lacks {', '.join(missing)}. "
             "Use megatron-core 0.12 to 0.21, upgrade mc2, or drop --use-mc2."
         )
@@ -117,8 +118,8 @@ def shared_expert_refusal(layer: Any) -> str | None:
     if "fb_overlap" not in torch.distributed._all_gather_base.__module__:
         return None
     if addons_of(layer) is not NO_ADDONS:
-        raise ValueError(
-            f"mc2: {_SHARED_EXPERT}, and would lose the input gradient of an adapted or quantized one. "
+        raise Mc2ValueError(
+            f"{_SHARED_EXPERT}, and would lose the input gradient of an adapted or quantized one. "
             "Drop --moe-fb-overlap."
         )
     return _SHARED_EXPERT

@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 
 from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE
 from mc2.core import patch_state
+from mc2.core.errors import Mc2ValueError
 from mc2.core.modules import defining_module
 from mc2.layers import fp8_rules
 from mc2.layers.hosts import megatron, mindspeed_lora
@@ -129,7 +130,7 @@ def _linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, A
     given = dict(zip(("input_", "weight"), args, strict=False), **kwargs)
     weight = layer.weight if given.get("weight") is None else given["weight"]
     if weight is not layer.weight and addons_of(layer).precision is not None:
-        raise ValueError("mc2: a quantized layer takes no other weight. Leave it unquantized.")
+        raise Mc2ValueError("a quantized layer takes no other weight. Leave it unquantized.")
     if weight is None or "input_" not in given or is_running(layer):
         return forward(layer, *args, **kwargs)
     call, bias = describe(layer), None if layer.skip_bias_add else layer.bias
@@ -163,5 +164,5 @@ def _own_feature(layer: Any) -> str | None:
     if flag is None and layer.fp8_meta.is_fp8_enable():
         flag = "fp8_autocast"
     if flag is not None and addons_of(layer).precision is not None:
-        raise ValueError(f"mc2: a quantized layer cannot run under MindSpeed's {flag}. Drop it, or drop mc2.quantize.")
+        raise Mc2ValueError(f"a quantized layer cannot run under MindSpeed's {flag}. Drop it, or drop mc2.quantize.")
     return flag and f"{flag} is in use, which mc2 leaves to MindSpeed"
