@@ -1,4 +1,4 @@
-"""The public linears and their four Functions. ``weight`` has Megatron's layout, ``[out, in]``."""
+"""The four Functions, which Megatron's layers and the public linears run. ``weight`` has Megatron's layout, ``[out, in]``."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,23 +8,28 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from mc2.autograd import compiled
-from mc2.autograd.linear import SavedLinear, save_and_forward
-from mc2.autograd.passes import COLUMN, ROW, Layout, LinearOptions
+from mc2.autograd.linear import Recomputation, SavedLinear, save_and_forward
+from mc2.autograd.passes import COLUMN, LOCAL, ROW, Layout, LinearOptions
 from mc2.ops.operands import Group, parallel_context, process_group
 
 
-def _forward(layout: Layout, frozen: bool) -> Callable[..., Tensor]:
+def _forward(layout: Layout, frozen: bool) -> Callable[..., Any]:
     def forward(
         ctx: Any,
         input_: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        group: Group,
+        group: Group | LinearOptions,  # ``linear`` passes all of its options here, and then the last two arguments
         gradient_accumulation_fusion: bool = False,
         sizes: Sequence[int] | None = None,
-    ) -> Tensor:
-        options = LinearOptions(layout, parallel_context(group, sizes), gradient_accumulation_fusion)
-        return save_and_forward(ctx, input_, weight, bias, options, frozen).out
+        recomputation: Recomputation | None = None,
+        side_tensor: Tensor | None = None,
+    ) -> Any:
+        if not isinstance(options := group, LinearOptions):
+            options = LinearOptions(layout, parallel_context(options, sizes), gradient_accumulation_fusion)
+        side_tensors = () if side_tensor is None else (side_tensor,)
+        out, _, moved = save_and_forward(ctx, input_, weight, bias, options, frozen, recomputation, side_tensors)
+        return (out, *moved) if moved else out
 
     return staticmethod(forward)
 
@@ -59,6 +64,34 @@ class RowSeqParallelLinearWithFrozenWeight(RowSeqParallelLinear):
     forward = _forward(ROW, frozen=True)
 
 
+class ParallelLinear(SavedLinear):
+    """For the layouts without sequence parallelism."""
+
+    forward = _forward(LOCAL, frozen=False)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: LinearOptions,
+    recomputation: Recomputation | None = None,
+    side_tensor: Tensor | None = None,
+) -> Any:
+    """The one linear, by the Function for its layout and its weight.
+
+    It gives the output. With a side tensor it gives a pair, whose second is that tensor after the output's transfer.
+    """
+    function: Any = ParallelLinear
+    if options.layout is COLUMN:
+        function = ColumnSeqParallelLinear if weight.requires_grad else ColumnSeqParallelLinearWithFrozenWeight
+    elif options.layout is ROW:
+        function = RowSeqParallelLinear if weight.requires_grad else RowSeqParallelLinearWithFrozenWeight
+    if recomputation is None and side_tensor is None:  # each argument costs time
+        return function.apply(x, weight, bias, options)
+    return function.apply(x, weight, bias, options, False, None, recomputation, side_tensor)
+
+
 def column_parallel_linear(
     x: Tensor,
     weight: Tensor,
@@ -69,10 +102,7 @@ def column_parallel_linear(
     gradient_accumulation_fusion: bool = False,
 ) -> Tensor:
     """``[s / W, ..., in]`` to ``[s, ..., out / W]``, by the Function that suits ``weight.requires_grad``."""
-    if is_compiling():
-        return _compiled(True, x, weight, bias, group, gradient_accumulation_fusion, sizes)
-    function = ColumnSeqParallelLinear if weight.requires_grad else ColumnSeqParallelLinearWithFrozenWeight
-    return function.apply(x, weight, bias, group, gradient_accumulation_fusion, sizes)
+    return _public(COLUMN, x, weight, bias, group, gradient_accumulation_fusion, sizes)
 
 
 def row_parallel_linear(
@@ -85,22 +115,15 @@ def row_parallel_linear(
     gradient_accumulation_fusion: bool = False,
 ) -> Tensor:
     """``[s, ..., in / W]`` to ``[s / W, ..., out]``, by the Function that suits ``weight.requires_grad``."""
-    if is_compiling():
-        return _compiled(False, x, weight, bias, group, gradient_accumulation_fusion, sizes)
-    function = RowSeqParallelLinear if weight.requires_grad else RowSeqParallelLinearWithFrozenWeight
-    return function.apply(x, weight, bias, group, gradient_accumulation_fusion, sizes)
+    return _public(ROW, x, weight, bias, group, gradient_accumulation_fusion, sizes)
 
 
-def _compiled(
-    is_column: bool,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    group: Group,
-    accumulate_main_grad: bool,
-    sizes: Any,
+def _public(
+    layout: Layout, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, accumulate: bool, sizes: Any
 ) -> Tensor:
-    if accumulate_main_grad and weight.requires_grad:  # a graph cannot add to main_grad, so it breaks here
-        function = ColumnSeqParallelLinear if is_column else RowSeqParallelLinear
-        return torch.compiler.disable(function.apply)(x, weight, bias, group, accumulate_main_grad, sizes)
-    return compiled.linear(is_column, x, weight, bias, process_group(group), sizes)
+    if not is_compiling():
+        return linear(x, weight, bias, LinearOptions(layout, parallel_context(group, sizes), accumulate))
+    if accumulate and weight.requires_grad:  # a graph cannot add to main_grad, so it breaks here
+        function = ColumnSeqParallelLinear if layout is COLUMN else RowSeqParallelLinear
+        return torch.compiler.disable(function.apply)(x, weight, bias, group, accumulate, sizes)
+    return compiled.linear(layout is COLUMN, x, weight, bias, process_group(group), sizes)

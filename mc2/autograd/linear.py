@@ -1,4 +1,4 @@
-"""The one linear under autograd: what is saved between its two passes."""
+"""What the linear saves between its two passes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,23 +18,10 @@ from mc2.ops.operations import as_matrix, move
 
 
 class Recomputation(NamedTuple):
-    """How to make a linear's input again. Its ingredients are saved in place of the input."""
+    """How to make a linear's input again. ``inputs`` are saved in its place."""
 
     make: Callable[..., Tensor]
     inputs: tuple[Tensor | None, ...]
-
-
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    options: LinearOptions,
-    *,
-    side_tensors: Sequence[Tensor] = (),
-    recomputation: Recomputation | None = None,
-) -> tuple[Tensor, ...]:
-    """The output, and then each rider after the output's transfer. Their gradients ride the backward one."""
-    return ParallelLinear.apply(x, weight, bias, options, recomputation, *side_tensors)
 
 
 def carry(side_tensor: Tensor, layout: Layout, parallel: ParallelContext) -> Tensor:
@@ -93,21 +80,6 @@ class SavedLinear(torch.autograd.Function):
         )
         grad_bias = grad.sum(tuple(range(grad.dim() - 1))) if needs_bias else None
         return grad_input, grad_weight, grad_bias, *[None] * (len(others) - len(side_tensors)), *moved
-
-
-class ParallelLinear(SavedLinear):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        options: LinearOptions,
-        recomputation: Recomputation | None,
-        *side_tensors: Tensor,
-    ) -> tuple[Tensor, ...]:
-        out, _, moved = save_and_forward(ctx, x, weight, bias, options, False, recomputation, side_tensors)
-        return out, *moved
 
 
 class _Carry(torch.autograd.Function):

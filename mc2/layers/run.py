@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mc2.autograd.linear import Recomputation, carry, linear
+from mc2.autograd.functions import linear
+from mc2.autograd.linear import Recomputation, carry
 from mc2.autograd.passes import LOCAL, Layout, LinearOptions
 from mc2.autograd.precision import FP8, Precision
 from mc2.core import fp8, patch_state
@@ -95,14 +96,9 @@ def run(
         if layout is LOCAL:
             _unfused(call, name, x, weight, precision is FP8).record(REFERENCE, refusal or "")
         options = LinearOptions(layout, parallel, accumulate_main_grad, precision)
-        out, *moved = linear(
-            x,
-            weight,
-            bias,
-            options,
-            side_tensors=() if side_tensor is None else (side_tensor,),
-            recomputation=recomputation,
-        )
+        if side_tensor is None:
+            return linear(x, weight, bias, options, recomputation)
+        out, *moved = linear(x, weight, bias, options, recomputation, side_tensor)
     else:
         is_counted = refusal is not DISABLED and _left_to_stock.get() is None
         token = _left_to_stock.set(call)

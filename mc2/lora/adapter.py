@@ -16,10 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mc2.autograd.functions import linear as one_linear
 from mc2.autograd.grouped import grouped_linear
 from mc2.autograd.in_place import add_product_
 from mc2.autograd.linear import Recomputation, carry
-from mc2.autograd.linear import linear as one_linear
 from mc2.autograd.passes import COLUMN_WHOLE_SEQUENCE, LOCAL, ROW_WHOLE_SEQUENCE, LinearOptions
 from mc2.autograd.sums import sum_gradient
 from mc2.backends.grouped import Groups
@@ -96,9 +96,7 @@ class Adapter(AddOn):
             kept = self._dropout(torch.ones_like(x)).bool()
             x = x * kept * scale
             recomputation = Recomputation(lambda kept, *rest: make(*rest) * kept * scale, (kept, *recomputation.inputs))
-        return one_linear(x, a, None, LinearOptions(LOCAL, parallel_context(call.group)), recomputation=recomputation)[
-            0
-        ]
+        return one_linear(x, a, None, LinearOptions(LOCAL, parallel_context(call.group)), recomputation)
 
     def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor) -> Tensor:
         b = call.module.lora_B if self._linear.is_column else _replica(call, call.module.lora_B)

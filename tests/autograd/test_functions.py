@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import mc2
-from mc2.autograd.linear import Recomputation, linear
+from mc2.autograd.functions import linear
+from mc2.autograd.linear import Recomputation
 from mc2.autograd.passes import COLUMN, ROW, LinearOptions
 from mc2.ops.operands import parallel_context
 from tests.support.pool import device, on_ranks
@@ -212,6 +213,6 @@ def test_a_recipe_of_one_ingredient_is_saved_in_place_of_the_input(kind):
     negated = -case.x
     options = LinearOptions(COLUMN if kind == "column" else ROW, parallel_context(case.group))
     with saved_tensors() as saved:
-        (out,) = linear(case.x, case.weight, case.bias, options, recomputation=Recomputation(torch.neg, (negated,)))
+        out = linear(case.x, case.weight, case.bias, options, recomputation=Recomputation(torch.neg, (negated,)))
     assert [tensor.data_ptr() for tensor in saved] == [case.weight.data_ptr(), negated.data_ptr()]
     case.check(out)

@@ -13,7 +13,7 @@ import mc2
 from tests.support import models
 from tests.support.layers import TRAINABLE, assert_as_stock, layer_of
 from tests.support.pool import device, on_ranks
-from tests.support.unsharded import Case, assert_same, integers, paths
+from tests.support.unsharded import FUNCTIONS, Case, assert_same, integers, paths
 
 pytestmark = pytest.mark.megatron
 both = pytest.mark.parametrize("kind", ["column", "row"])
@@ -28,6 +28,7 @@ def test_a_patched_layer_matches_the_unsharded_one(kind, trains):
     mc2.enable()
     out, bias = layer(case.x)
     assert bias is None
+    assert out.grad_fn.name() == FUNCTIONS[kind]["w" not in trains].__name__ + "Backward"
     case.check(out)
     assert mc2.report().fused_calls == 2
 
