@@ -120,7 +120,6 @@ def test_it_stands_aside_wherever_the_logits_are_wanted_or_changed():
         ("loss of its own", smooth_the_fused_entropy),
         ("loss of its own", change_a_step_of_the_entropy),
         ("hook", lambda model: model.output_layer.register_forward_hook(lambda _, x, out: (out[0].tanh(), None))),
-        ("hook", lambda model: model.output_layer.register_full_backward_hook(lambda *args: None)),
         ("adapter", lambda model: mc2.lora.inject(model, targets="output_layer")),
         ("bias", give_bias),
         ("deferred", defer),
@@ -130,6 +129,8 @@ def test_it_stands_aside_wherever_the_logits_are_wanted_or_changed():
         ("forward is not", lambda model: setattr(model, "__class__", OwnForward)),
         ("plain ColumnParallelLinear", lambda model: setattr(model.output_layer, "__class__", OwnLayer)),
     ]
+    if torch.__version__ >= "2.7":  # on 2.6, stock Megatron's own loss fails under this hook
+        changes += [("hook", lambda model: model.output_layer.register_full_backward_hook(lambda *args: None))]
     if hasattr(GPTModel, "_scale_logits"):
         changes += [("MuP", lambda model: vars(model.config).update(use_mup=True, mup_output_mult=0.5))]
         changes += [("logged", observe)]
