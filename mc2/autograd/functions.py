@@ -1,4 +1,4 @@
-"""The four Functions, which Megatron's layers and the public linears run. ``weight`` has Megatron's layout, ``[out, in]``."""
+"""The four Functions, run by Megatron's layers and the public linears. ``weight`` is ``[out, in]``, as in Megatron."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
