@@ -29,6 +29,6 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 
 def test_every_public_name_and_setting_is_listed():
-    api, usage = ((ROOT / "docs" / name).read_text() for name in ("api.md", "usage.md"))
+    api, training = ((ROOT / "docs" / name).read_text() for name in ("api.md", "training.md"))
     assert [name for name in mc2.__all__ if f"mc2.{name}" not in api] == []
-    assert [field.name for field in dataclasses.fields(Settings) if f"`{flag_of(field.name)}`" not in usage] == []
+    assert [field.name for field in dataclasses.fields(Settings) if f"`{flag_of(field.name)}`" not in training] == []

@@ -119,7 +119,7 @@ def test_initializing_from_arguments(flags, job, enabled, warning):
 
 
 def test_the_docs_table_follows_the_settings():
-    page = (ROOT / "docs" / "usage.md").read_text()
+    page = (ROOT / "docs" / "training.md").read_text()
     for field in dataclasses.fields(Settings):
         default = "unset" if field.default is None else f"`{field.default}`"
         row = (
