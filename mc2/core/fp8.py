@@ -1,4 +1,4 @@
-"""Casting to FP8 for training (docs/fp8.md).
+"""Casting to FP8 for training (docs/eight-bits.md).
 
 Every scale is a power of two. So scaling rounds nothing, the wide values are exactly the eight-bit ones, and casting
 those again with a smaller scale loses nothing more.

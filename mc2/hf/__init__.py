@@ -1,4 +1,4 @@
-"""Hugging Face models in, peft adapters out (docs/huggingface.md). It needs the ``hf`` extra only when it is called."""
+"""Hugging Face models in, peft adapters out (docs/finetuning.md). It needs the ``hf`` extra only when it is called."""
 
 from mc2.hf.adapters import load_adapter, save_adapter
 from mc2.hf.building import load

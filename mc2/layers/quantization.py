@@ -1,4 +1,4 @@
-"""``mc2.quantize``: frozen weights in eight bits (docs/quantization.md)."""
+"""``mc2.quantize``: frozen weights in eight bits (docs/eight-bits.md)."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""LoRA for Megatron's column and row linears that is right under sequence parallelism (docs/lora.md)."""
+"""LoRA for Megatron's column and row linears that is right under sequence parallelism (docs/finetuning.md)."""
 
 from mc2.lora.injection import inject, merge
 from mc2.lora.storage import load, save

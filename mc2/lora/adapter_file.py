@@ -1,4 +1,4 @@
-"""The adapter file: whole tensors in safetensors, with the options and a checksum in its metadata (docs/lora.md)."""
+"""The adapter file: whole tensors in safetensors, with options and a checksum as metadata (docs/finetuning.md)."""
 
 import dataclasses
 import hashlib

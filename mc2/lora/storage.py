@@ -1,4 +1,4 @@
-"""Saving all that training changed in one file, whatever the parallel layout, and loading it (docs/lora.md)."""
+"""Saving all that training changed in one file, whatever the parallel layout, and loading it (docs/finetuning.md)."""
 
 import dataclasses
 import os

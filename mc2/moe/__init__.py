@@ -1,1 +1,1 @@
-"""The routed part of an MoE layer, with its all-to-alls hidden behind the experts (docs/moe.md)."""
+"""The routed part of an MoE layer, with its all-to-alls hidden behind the experts (docs/fusion.md)."""

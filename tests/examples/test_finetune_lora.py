@@ -146,7 +146,7 @@ def test_one_command_lowers_the_held_out_loss_and_resumes(tmp_path):
 
 @torch.no_grad()
 def their_perplexity(sequences, bits, ranks):
-    """transformers' model, with the weights and inputs rounded as docs/quantization.md says."""
+    """transformers' model, with the weights and inputs rounded as docs/eight-bits.md says."""
     model = hf_models.theirs(hf_models.PRETRAINED)
     for name, layer in model.model.layers.named_modules():
         if bits == "fp32" or not isinstance(layer, torch.nn.Linear):

@@ -32,7 +32,7 @@ def saving(folder):
 def test_the_first_loss_is_transformers(script, family, options, tmp_path):
     model = hf_models.write(tmp_path / "model", family, **options)
     experts = "--expert-model-parallel-size 2 --expert-tensor-parallel-size 1 --moe-token-dispatcher-type alltoall"
-    experts += " --moe-grouped-gemm" * (script.stack == "mindspeed")  # see docs/troubleshooting.md
+    experts += " --moe-grouped-gemm" * (script.stack == "mindspeed")  # see docs/mindspeed.md
     run = script("--mc2-hf-model", model, experts * (family in ("mixtral", "qwen3_moe")))
     assert run.losses[0] == pytest.approx(script.their_loss(model), abs=1e-4)
     assert run.losses[-1] < run.losses[0]

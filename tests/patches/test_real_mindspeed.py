@@ -1,4 +1,4 @@
-"""The real MindSpeed and MindSpeed-LLM on the torch_npu double, with and without mc2. See docs/ascend.md."""
+"""The real MindSpeed and MindSpeed-LLM on the fake NPU, with and without mc2. See docs/checking.md."""
 
 import os
 from pathlib import Path
