@@ -55,7 +55,9 @@ def test_expert_parallel_training_agrees_with_stock(family):
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_bf16_is_as_close_to_float64_as_stock_is(family):
     models.start()
-    narrow, wide = models.build(family, dtype=torch.bfloat16), models.build(family, dtype=torch.float64)
+    # Every token goes to all experts: rounding can otherwise send one elsewhere, which outweighs all other errors.
+    options = {"moe_router_topk": 4} if family.startswith("moe") else {}
+    narrow, wide = (models.build(family, dtype=dtype, **options) for dtype in (torch.bfloat16, torch.float64))
     optimizer = torch.optim.SGD(narrow.parameters(), lr=0.05)
     squared = torch.zeros(2, dtype=torch.float64)
     for step in range(3):
