@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 import torch.distributed as dist
-from safetensors import SafetensorError
 from torch import Tensor
 
 from mc2.core.errors import Mc2ValueError, reason_of
@@ -20,7 +19,7 @@ from mc2.lora.fingerprints import Fingerprints
 from mc2.lora.injection import adapters_of
 from mc2.lora.model_tensors import model_tensors
 from mc2.lora.options import Options
-from mc2.lora.ranks import failing_together, from_all
+from mc2.lora.ranks import failing_together, from_all, on_rank_0
 
 
 def save_adapter(model: Model, folder: str | os.PathLike[str], *, check_base: bool = True) -> None:
@@ -29,18 +28,15 @@ def save_adapter(model: Model, folder: str | os.PathLike[str], *, check_base: bo
     The folder must be new, empty, or from an earlier call. ``check_base=False`` accepts a model whose frozen weights
     are no longer those that it was loaded with.
     """
-    require("peft")  # here, because only rank 0 imports it, and the others would wait
     checkpoint = _checkpoint_of(model)
-    options, tensors, base = storage.gathered(model)
     with failing_together():
-        if dist.get_rank() == 0:
-            target = folders.Target(user_path(folder), to_peft.KIND, [checkpoint.folder])
-            unfused = trained.unfused(options, tensors, base, checkpoint)
+        require("peft")
+    target = on_rank_0(lambda: folders.Target(user_path(folder), to_peft.KIND, [checkpoint.folder]))
+    options, tensors, base = storage.gathered(model)
+    unfused = on_rank_0(lambda: trained.unfused(options, tensors, base, checkpoint))
     if check_base:
         _check_base(base, checkpoint)
-    with failing_together():
-        if dist.get_rank() == 0:
-            to_peft.write(unfused, checkpoint, target)
+    on_rank_0(lambda: to_peft.write(unfused, checkpoint, target))
 
 
 def _check_base(base: Fingerprints, checkpoint: Checkpoint) -> None:
@@ -48,7 +44,7 @@ def _check_base(base: Fingerprints, checkpoint: Checkpoint) -> None:
     key = problem = None
     try:
         key = trained.differing(dict(sorted(base.items())[dist.get_rank() :: dist.get_world_size()]), checkpoint)
-    except (OSError, ValueError, SafetensorError) as error:  # not worth the training
+    except Exception as error:  # a check that cannot run must not lose the training, or leave other ranks waiting
         problem = reason_of(error)
     keys, problems = (list(filter(None, found)) for found in zip(*from_all([key, problem]), strict=True))
     if keys:

@@ -17,6 +17,7 @@ from mc2.core.errors import Mc2ValueError
 from mc2.core.files import check_writable, drafting, put_in_place, replacing
 from mc2.core.log import logger
 from mc2.hf.checkpoint import read_json
+from mc2.lora.adapter_file import metadata_of
 
 MARKER, _VERSION = "mc2_export.json", 2
 NOTES = "mc2.hf"
@@ -146,8 +147,7 @@ def _sha256(file: Path) -> str:
 
 def _has_our_metadata(file: Path) -> bool:
     try:
-        with safetensors.safe_open(file, "pt") as opened:
-            return NOTES in (opened.metadata() or {})
+        return NOTES in metadata_of(file)
     except safetensors.SafetensorError:
         return False
 

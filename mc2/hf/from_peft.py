@@ -45,10 +45,18 @@ class _Factors(NamedTuple):
     scale: float
 
 
+class _Notes(NamedTuple):
+    """What mc2 adds to the metadata of a peft adapter. An adapter from another tool has none."""
+
+    dropout: float
+    samples: dict[str, Tensor]
+    base: Any  # the fingerprints, as JSON
+
+
 def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tensor]]:
     try:
         config = _config(folder)
-        stored, notes = _tensors(folder)
+        stored, notes = _tensors(folder), _notes(folder)
         factors = _take_factors(stored, config, checkpoint)
         _check_targets(set(factors), config, checkpoint)
         scale = _scale(config, config["r"], config["lora_alpha"])
@@ -62,11 +70,11 @@ def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tenso
         is_plain = rank == config["r"] and not config.get("use_rslora")
         alpha, dropout = config["lora_alpha"] if is_plain else scale * rank, config.get("lora_dropout") or 0.0
         if not dropout and any(".experts." in name for name in fused):  # peft's config cannot hold it there
-            dropout = notes.get("dropout", 0.0)
+            dropout = notes.dropout
         options = checked_options(rank, alpha, dropout, _targets(list(fused), checkpoint))
     except (ValueError, re.error) as error:
         raise Mc2ValueError(f"cannot use the adapter {folder}: {reason_of(error)}") from error
-    samples = _samples(notes)
+    samples = notes.samples
     if unsampled := [name for name in fused if f"{name}.base_sample" not in samples]:
         samples |= {f"{x.name}.base_sample": x.values for x in samples_of(checkpoint, unsampled)}
     for name, (a, b) in fused.items():
@@ -80,9 +88,8 @@ def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tenso
 
 def base_of(folder: Path) -> tuple[bool, fingerprints.Fingerprints]:
     """Whether a folder that ``read`` accepts has samples of its base, and its fingerprints. Only mc2 writes those."""
-    with safetensors.safe_open(folder / WEIGHTS, "pt") as opened:
-        notes = _notes(opened)
-    return bool(_samples(notes)), fingerprints.from_json(notes.get("base", {}))
+    notes = _notes(folder)
+    return bool(notes.samples), fingerprints.from_json(notes.base)
 
 
 def unchecked(folder: Path, checkpoint: Checkpoint) -> str:
@@ -95,13 +102,15 @@ def unchecked(folder: Path, checkpoint: Checkpoint) -> str:
     )
 
 
-def _notes(opened: Any) -> dict[str, Any]:
-    notes = json.loads((opened.metadata() or {}).get(NOTES, "{}"))
-    return notes if notes.get("version") == NOTES_VERSION else {}
-
-
-def _samples(notes: dict[str, Any]) -> dict[str, Tensor]:
-    return safetensors.torch.load(base64.b64decode(notes["base_samples"])) if notes else {}
+def _notes(folder: Path) -> _Notes:
+    try:
+        notes = json.loads(adapter_file.metadata_of(folder / WEIGHTS).get(NOTES, "{}"))
+        if notes.get("version") != NOTES_VERSION:
+            return _Notes(0.0, {}, {})
+        samples = safetensors.torch.load(base64.b64decode(notes["base_samples"]))
+    except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise Mc2ValueError(f"the metadata of {WEIGHTS} is damaged ({error!r}). Copy or save it again.") from error
+    return _Notes(notes.get("dropout", 0.0), samples, notes.get("base", {}))
 
 
 def _check_it_is_alone(folder: Path, tensors: dict[str, Tensor]) -> None:
@@ -145,20 +154,19 @@ def _config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _tensors(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _tensors(folder: Path) -> dict[str, Tensor]:
     if not (folder / WEIGHTS).is_file():
         raise Mc2ValueError(
             f"it has no {WEIGHTS}. mc2 never unpickles a .bin file: load it in peft, and save it again."
         )
     try:
-        with safetensors.safe_open(folder / WEIGHTS, "pt") as opened:
-            notes = _notes(opened)
-            tensors = {renamed(key.removeprefix(PREFIX)): opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+        tensors = safetensors.torch.load_file(folder / WEIGHTS)
     except safetensors.SafetensorError as error:
         raise Mc2ValueError(f"{WEIGHTS} is cut off or damaged ({error}). Copy or save it again.") from error
-    if key := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
+    tensors = {renamed(key.removeprefix(PREFIX)): tensor for key, tensor in tensors.items()}
+    if key := adapter_file.first_not_finite(tensors):
         raise Mc2ValueError(f"it has NaN or infinity in {key}. Use an adapter from before training diverged.")
-    return tensors, notes
+    return tensors
 
 
 def _scale(config: dict[str, Any], rank: int, alpha: float) -> float:

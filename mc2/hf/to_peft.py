@@ -15,7 +15,7 @@ from mc2.core.log import warn_once
 from mc2.hf import folders, tokenizer_files
 from mc2.hf.checkpoint import Checkpoint, require
 from mc2.hf.trained import Trained
-from mc2.lora.adapter_file import PEFT_CONFIG, PEFT_WEIGHTS
+from mc2.lora.adapter_file import PEFT_CONFIG, PEFT_WEIGHTS, first_not_finite
 
 CONFIG, WEIGHTS = PEFT_CONFIG, PEFT_WEIGHTS
 KIND = folders.Kind("peft adapter", CONFIG, (CONFIG, "adapter_model.*", "model*.safetensors", "pytorch_model*.bin"))
@@ -34,7 +34,7 @@ def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, sour
     tensors = {f"{PREFIX}{module}.weight": tensor for module, tensor in whole.items()}
     for module, pair in factors.items():
         tensors |= {f"{PREFIX}{module}.lora_{letter}.weight": x for letter, x in zip("AB", pair, strict=True)}
-    if key := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
+    if key := first_not_finite(tensors):
         raise Mc2ValueError(f"{key} holds NaN or infinity, so {target.folder} was not written. Training has diverged.")
     config: Any = peft.LoraConfig(
         task_type="CAUSAL_LM",

@@ -99,7 +99,7 @@ def differing(base: Fingerprints, checkpoint: Checkpoint) -> str | None:
 def _fits(key: str, fingerprint: Fingerprint, checkpoint: Checkpoint) -> bool:
     module, name = in_local_spec(key)
     mapping = checkpoint.table.get(module)
-    if mapping is None:  # a layer more, or else a frozen head that leaves the logits alone
+    if mapping is None or name not in ("weight", "bias"):  # only outside the layers does that leave the logits alone
         return not module.startswith("decoder.layers.")
     if fingerprint.words > mapping.shape()[0]:  # another tool padded the vocabulary, with values that nobody knows
         return True

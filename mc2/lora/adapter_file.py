@@ -43,7 +43,7 @@ def check_target(file: Path) -> None:
 
 
 def write(file: Path, options: Options, tensors: dict[str, Tensor], base: fingerprints.Fingerprints) -> None:
-    if key := _first_not_finite(tensors):
+    if key := first_not_finite(tensors):
         raise Mc2ValueError(f"{key} holds NaN or infinity, so {file} was not written. Training has diverged.")
     config = {"version": VERSION, **dataclasses.asdict(options), "sha256": checksum(options, tensors), "base": base}
     with replacing(file) as draft:
@@ -72,7 +72,7 @@ def read(file: Path) -> tuple[Options, dict[str, Tensor]]:
         ) from error
     if version not in (1, VERSION):
         raise Mc2ValueError(f"{file} has format version {version!r}, and this mc2 reads up to {VERSION}. Upgrade mc2.")
-    if key := _first_not_finite(tensors):
+    if key := first_not_finite(tensors):
         raise Mc2ValueError(f"{file} has NaN or infinity in {key}. Use an adapter from before training diverged.")
     # Version 1 kept the name that torch.compile puts in.
     return options, {key.replace("_orig_mod.", ""): tensor for key, tensor in tensors.items()}
@@ -80,8 +80,12 @@ def read(file: Path) -> tuple[Options, dict[str, Tensor]]:
 
 def base_of(file: Path) -> fingerprints.Fingerprints:
     """Of a file that ``read`` accepts. An older one has none."""
+    return fingerprints.from_json(json.loads(metadata_of(file)[_CONFIG_KEY]).get("base", {}))
+
+
+def metadata_of(file: Path) -> dict[str, str]:
     with safetensors.safe_open(file, "pt") as opened:
-        return fingerprints.from_json(json.loads(opened.metadata()[_CONFIG_KEY]).get("base", {}))
+        return opened.metadata() or {}
 
 
 def checksum(options: Options, tensors: dict[str, Tensor]) -> str:
@@ -92,5 +96,5 @@ def checksum(options: Options, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _first_not_finite(tensors: dict[str, Tensor]) -> str | None:
+def first_not_finite(tensors: dict[str, Tensor]) -> str | None:
     return min((key for key, tensor in tensors.items() if not tensor.isfinite().all()), default=None)

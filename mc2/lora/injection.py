@@ -39,7 +39,8 @@ def inject(
         candidates = candidates_in(model)
     check_targets([linear.name for linear in candidates], options.targets, alone)
     linears = select(candidates, options.targets)
-    attach(model, linears, options, seed)
+    with failing_together(alone):  # each pipeline stage has other layers
+        attach(model, linears, options, seed)
     if any(hasattr(linear.layer, "mc2_was_merged") for linear in candidates):
         warn_once(
             "the new adapters will not hold those that were merged, so they need the merged weights as their base. "

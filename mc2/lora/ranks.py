@@ -1,11 +1,12 @@
 """What the ranks tell each other, since a pipeline stage or an expert rank sees only some of the layers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from mc2.core import collectives, devices
-from mc2.core.errors import Mc2ValueError, reason_of
+from mc2.core.errors import Mc2RuntimeError, Mc2ValueError, reason_of
+from mc2.core.log import global_rank
 from mc2.layers.model_layers import Model, chunks_of
 
 
@@ -22,11 +23,21 @@ def from_all(value: Any, alone: bool = False) -> list[Any]:
 
 @contextmanager
 def failing_together(alone: bool = False) -> Iterator[None]:
-    """A failure on one rank is raised on all, so that none is left waiting."""
-    problem = None
+    """If the block fails on one rank, raise on all, so that none is left waiting. It must hold no collective."""
     try:
         yield
-    except (OSError, ValueError) as error:
-        problem = reason_of(error)
-    if problems := list(filter(None, from_all(problem, alone))):
-        raise Mc2ValueError(problems[0])
+    except (OSError, ValueError) as error:  # bad input, for which every rank raises the same error
+        problems = from_all([True, reason_of(error)], alone)
+    except Exception as error:  # such as too little memory. This rank keeps its own error and traceback
+        from_all([False, f"rank {global_rank()} failed with {error!r}"], alone)
+        raise
+    else:
+        problems = from_all(None, alone)
+    for is_bad_input, reason in filter(None, problems):
+        raise (Mc2ValueError if is_bad_input else Mc2RuntimeError)(reason)
+
+
+def on_rank_0(work: Callable[[], Any]) -> Any:
+    """Run ``work`` on rank 0 while the other ranks wait, and get None. If it fails, every rank raises."""
+    with failing_together():
+        return work() if global_rank() == 0 else None

@@ -21,7 +21,7 @@ from mc2.lora.fingerprints import Fingerprints
 from mc2.lora.injection import adapters_of, attach, candidates_in, select
 from mc2.lora.model_tensors import FACTORS, ModelTensor, fitted, model_tensors
 from mc2.lora.options import Options
-from mc2.lora.ranks import failing_together, from_all
+from mc2.lora.ranks import failing_together, from_all, on_rank_0
 
 _MEND = "Load it into the base model that it was trained on"
 
@@ -29,13 +29,9 @@ _MEND = "Load it into the base model that it was trained on"
 def save(model: Model, path: str | os.PathLike[str]) -> None:
     """Write the adapters, and any other trained parameter, to a .safetensors file or a folder. Call it on all ranks."""
     file = adapter_file.locate(path)
-    with failing_together():
-        if dist.get_rank() == 0:
-            adapter_file.check_target(file)
+    on_rank_0(lambda: adapter_file.check_target(file))
     contents = gathered(model)
-    with failing_together():
-        if dist.get_rank() == 0:
-            adapter_file.write(file, *contents)
+    on_rank_0(lambda: adapter_file.write(file, *contents))
 
 
 @torch.no_grad()
@@ -95,7 +91,8 @@ def put(
             warn_once(f"{file} was trained on a base with another {key}, so this is not quite the trained model.")
 
     if is_bare:
-        attach(model, linears, options)
+        with failing_together():
+            attach(model, linears, options)
     zeroed = [] if is_bare else [linear.layer.lora_B.zero_() for linear in skipped]
     for _, adapter in adapters_of(model):
         adapter.options = options

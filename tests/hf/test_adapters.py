@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ import mc2
 from mc2.cli import main
 from mc2.core import log
 from mc2.hf import from_peft
-from mc2.hf.checkpoint import Checkpoint
+from mc2.hf.checkpoint import Checkpoint, Reader
 from mc2.lora.injection import adapters_of
 from tests.support import adapters, hf_models, models
 from tests.support.hf_models import WORDS, assert_logits, their_logits
@@ -284,6 +285,25 @@ def test_what_peft_or_vllm_would_not_do_is_said(bases, tmp_path):
         setattr(model := tuned(base), name, torch.nn.Linear(32, 1, bias=False))
         with pytest.raises(ValueError, match=rf"{name}\.weight was trained, and is no part.*mc2\.lora\.save"):
             mc2.hf.save_adapter(model, folder)
+
+
+@on_ranks(2)
+def test_a_base_that_one_rank_cannot_read_does_not_stop_the_save(bases, tmp_path):
+    models.start()
+    model = tuned(bases["llama"])
+    failing = mock.patch.object(Reader, "read", side_effect=RuntimeError("unable to mmap"))
+    with failing if dist.get_rank() == 1 else nullcontext():
+        said = warnings_of(mc2.hf.save_adapter, model, tmp_path)
+    assert ("unable to mmap" in said) == (dist.get_rank() == 0)
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("notes", ["[]", '{"version": 1}', '{"version": 1, "base_samples": "AAAA"}'])
+def test_damaged_metadata_is_named(bases, tmp_path, notes):
+    file = hf_models.peft_adapter(bases["llama"], tmp_path, target_modules=["q_proj"]) / "adapter_model.safetensors"
+    file.write_bytes(safetensors.torch.save(safetensors.torch.load(file.read_bytes()), {"mc2.hf": notes}))
+    with pytest.raises(ValueError, match=r"the metadata of adapter_model\.safetensors is damaged"):
+        from_peft.read(tmp_path, Checkpoint(bases["llama"]))
 
 
 @on_ranks(2)
