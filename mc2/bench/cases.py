@@ -1,4 +1,4 @@
-"""The benchmark's cases. Each is a list of contenders that compute the same thing, or one part of it."""
+"""The benchmark's cases. Each is a list of variants that compute the same thing, or one part of it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,17 +15,17 @@ import mc2
 from mc2.backends import exchange, pipelined, schedules
 from mc2.bench import gpt
 from mc2.bench.shapes import Model, Shape
-from mc2.bench.timing import Contender
+from mc2.bench.timing import STOCK, Variant
 from mc2.core.call import GATHER, SCATTER, SharedCall
 from mc2.core.errors import reason_of
 
-GEMM, TRANSFER, STOCK, SERIAL, CHUNKED, MC2 = "GEMM alone", "transfer alone", "stock", "serial", "chunked", "mc2"
-DIRECT = "direct"
-
-LORA_RANK = 16
+GEMM, TRANSFER, SERIAL, CHUNKED, DIRECT, MC2 = "GEMM alone", "transfer alone", "serial", "chunked", "direct", "mc2"
+LORA_RANK, LOCAL_EXPERTS = 16, 4
 PAIR = "column + row"
 
+_MOE_BATCH = 8
 _OPERATION = {"column": mc2.all_gather_matmul, "row": mc2.matmul_reduce_scatter}
+_LLAMA = {"gated_linear_unit": True, "activation_func": F.silu, "normalization": "RMSNorm", "add_bias_linear": False}
 _UNTUNED = {"tune": None, "chunks": None}
 _SETTINGS: list[tuple[str, dict[str, Any]]] = [
     (SERIAL, {**_UNTUNED, "backend": "reference"}),
@@ -64,7 +64,7 @@ class Cases:
             return reason_of(error)
         return None
 
-    def operation(self, kind: str, shape: Shape) -> list[Contender]:
+    def operation(self, kind: str, shape: Shape) -> list[Variant]:
         from megatron.core import tensor_parallel as stock
 
         x, w = self._input(kind, shape), self._random(shape.n, shape.k).t()
@@ -81,14 +81,14 @@ class Cases:
         op, width = (GATHER, shape.k) if kind == "column" else (SCATTER, shape.n)
         ours = partial(_OPERATION[kind], x, w, self._group)
         return [
-            Contender(GEMM, lambda: whole @ w),
+            Variant(GEMM, lambda: whole @ w),
             *self._transfers([(op, width)], shape.rows),
             *_against_stock(ours, theirs),
-            Contender(DIRECT, ours, partial(fused, **_UNTUNED, backend="pipelined", schedule="direct")),
-            *(Contender(SERIAL, partial(serially, way)) for way in self._ways(op, shape.rows, width)),
+            Variant(DIRECT, ours, partial(fused, **_UNTUNED, backend="pipelined", schedule="direct")),
+            *(Variant(SERIAL, partial(serially, way)) for way in self._ways(op, shape.rows, width)),
         ]
 
-    def all_reduce(self, shape: Shape) -> list[Contender]:
+    def all_reduce(self, shape: Shape) -> list[Variant]:
         from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 
         x, w = self._input("row", shape), self._random(shape.n, shape.k).t()
@@ -98,43 +98,43 @@ class Cases:
             ways.append(partial(lambda scatter, gather, whole: gather(scatter(whole)), scatter, gather))
         ours = partial(mc2.matmul_all_reduce, x, w, self._group)
         return [
-            Contender(GEMM, lambda: x @ w),
-            *(Contender(TRANSFER, partial(way, product.zero_())) for way in ways),
-            *(Contender(SERIAL, partial(lambda way: way(x @ w), way)) for way in ways),
+            Variant(GEMM, lambda: x @ w),
+            *(Variant(TRANSFER, partial(way, product.zero_())) for way in ways),
+            *(Variant(SERIAL, partial(lambda way: way(x @ w), way)) for way in ways),
             # Under no_grad it counts as inference, which the vendor's operator requires.
             *_against_stock(torch.no_grad()(ours), lambda: reduce_from_tensor_model_parallel_region(x @ w)),
         ]
 
-    def uneven(self, kind: str, shape: Shape) -> list[Contender]:
+    def uneven(self, kind: str, shape: Shape) -> list[Variant]:
         """Every other rank has three times the rows of its neighbour. Stock needs them padded to the longest."""
         unit = max(1, shape.rows // (2 * self._world))
         sizes = [unit * (1 if rank % 2 else 3) for rank in range(self._world)]
         padded = {c.name: c for c in self.operation(kind, shape._replace(rows=3 * unit * self._world))}
         x = self._random(sizes[self._group.rank()] if kind == "column" else sum(sizes), shape.k)
         ours = partial(_OPERATION[kind], x, self._random(shape.n, shape.k).t(), self._group, sizes=sizes)
-        return [padded[STOCK], padded[MC2]._replace(name=f"{MC2}, padded"), Contender(MC2, ours, fused)]
+        return [padded[STOCK], padded[MC2]._replace(name=f"{MC2}, padded"), Variant(MC2, ours, fused)]
 
-    def quantized(self, shape: Shape, kind: str) -> list[Contender]:
+    def quantized(self, shape: Shape, kind: str) -> list[Variant]:
         """The forward of a frozen column layer. Stock is the layer in full precision."""
-        wide, narrow = (self._layer("column", shape).requires_grad_(False) for _ in range(2))
+        full, quantized = (self._layer("column", shape).requires_grad_(False) for _ in range(2))
         x = self._input("column", shape).unsqueeze(1)
         transfers = Cases(self._group, self._device, torch.bfloat16)._transfers([(GATHER, shape.k)], shape.rows)
         return [
             *(transfer._replace(name=f"16-bit {TRANSFER}") for transfer in transfers),
-            _stock(partial(wide, x)),
-            Contender(MC2, partial(mc2.quantize(narrow, kind), x), fused),
+            Variant(STOCK, partial(full, x)),
+            Variant(MC2, partial(mc2.quantize(quantized, kind), x), fused),
         ]
 
-    def in_fp8(self, shape: Shape) -> list[Contender]:
+    def in_fp8(self, shape: Shape) -> list[Variant]:
         """Forward and backward of a trainable pair. Stock is in full precision."""
         run = self._forward_and_backward(self._layer(PAIR, shape), PAIR, shape)
         return [
-            _stock(run),
-            Contender(f"{MC2}, full precision", run, fused),
-            Contender(MC2, run, partial(fused, precision="fp8")),
+            Variant(STOCK, run),
+            Variant(f"{MC2}, full precision", run, fused),
+            Variant(MC2, run, partial(fused, precision="fp8")),
         ]
 
-    def layer(self, kind: str, shape: Shape, frozen: bool) -> list[Contender]:
+    def layer(self, kind: str, shape: Shape, frozen: bool) -> list[Variant]:
         """Forward and backward of Megatron's own layer."""
         layer = self._layer(kind, shape).requires_grad_(not frozen)
         whole, whole_grad = self._random(shape.rows, shape.k).requires_grad_(), self._random(shape.rows, shape.n)
@@ -142,38 +142,66 @@ class Cases:
         regathers = kind == "column" and not frozen
         run = self._forward_and_backward(layer, kind, shape)
         return [
-            Contender(GEMM, lambda: _backward(F.linear(whole, layer.weight), whole_grad, whole, layer)),
+            Variant(GEMM, lambda: _backward(F.linear(whole, layer.weight), whole_grad, whole, layer)),
             *self._transfers([(GATHER, width)] * (1 + regathers) + [(SCATTER, width)], shape.rows),
             *_against_stock(run, run),
         ]
 
-    def lora(self, kind: str, shape: Shape) -> list[Contender]:
+    def lora(self, kind: str, shape: Shape) -> list[Variant]:
         """Forward and backward of a frozen layer, or pair, with adapters. Stock has them over Megatron's layers."""
         bare = self._forward_and_backward(self._layer(kind, shape).requires_grad_(False), kind, shape)
         layer = mc2.lora.inject(self._layer(kind, shape), LORA_RANK, targets="*")
         run = self._forward_and_backward(layer, kind, shape)
-        return [_stock(run), Contender(f"{MC2}, no adapter", bare, fused), Contender(MC2, run, fused)]
+        return [Variant(STOCK, run), Variant(f"{MC2}, no adapter", bare, fused), Variant(MC2, run, fused)]
 
-    def step(self, model: Model, frozen: bool) -> list[Contender]:
+    def step(self, model: Model, frozen: bool) -> list[Variant]:
         """Forward, backward and an SGD update of a two-layer GPT."""
-        llama = {
-            "gated_linear_unit": True,
-            "activation_func": F.silu,
-            "normalization": "RMSNorm",
-            "add_bias_linear": False,
-        }
-        options = {
-            "ffn_hidden_size": model.ffn,
-            "num_query_groups": model.query_groups,
-            **(llama if model.llama_style else {}),
-        }
-        config = gpt.transformer_config(model.hidden, model.heads, 2, self._dtype, **options)
+        options = {"ffn_hidden_size": model.ffn, "num_query_groups": model.query_groups}
+        style = _LLAMA if model.llama_style else {}
+        config = gpt.transformer_config(model.hidden, model.heads, 2, self._dtype, **options, **style)
         network = gpt.build_gpt(config, model.vocabulary, model.length, self._device)
         if frozen:
             gpt.freeze_linears(network)
         tokens = torch.randint(model.vocabulary, (model.batch, model.length + 1)).to(self._device)
         run = gpt.training_step(network, tokens, self._group)
         return _against_stock(run, run)
+
+    def loss(self, shape: Shape, frozen: bool) -> list[Variant]:
+        """Forward and backward. ``shape`` is the tokens, the hidden size and one rank's part of the vocabulary."""
+        from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
+
+        layer = self._layer("column", shape).requires_grad_(not frozen)
+        x = self._input("column", shape).unsqueeze(1).requires_grad_()
+        same_on_every_rank = torch.Generator().manual_seed(0)
+        labels = torch.randint(shape.n * self._world, (shape.rows, 1), generator=same_on_every_rank).to(self._device)
+
+        def backward(losses: Tensor) -> None:
+            _backward(losses.mean(), None, x, layer)
+
+        return [
+            Variant(STOCK, lambda: backward(vocab_parallel_cross_entropy(layer(x)[0], labels))),
+            Variant(MC2, lambda: backward(mc2.linear_cross_entropy(x, layer.weight, labels, group=self._group))),
+        ]
+
+    def moe_layer(self, shape: Shape, local_experts: int) -> list[Variant]:
+        """Forward and backward. ``shape`` is one rank's tokens, the hidden size and an expert's width."""
+        layer = gpt.build_moe_layer(gpt.moe_config(shape.k, shape.n, local_experts, self._dtype), self._device)
+        generator = torch.Generator("cpu").manual_seed(dist.get_rank())
+        x, grad = torch.randn(2, shape.rows, 1, shape.k, generator=generator).to(self._device, self._dtype)
+        x = x.clone().requires_grad_()
+
+        def run() -> None:
+            _backward(layer(x)[0], grad, x, layer)
+
+        return [Variant(STOCK, run), Variant(MC2, run, fused)]
+
+    def moe_step(self, shape: Shape) -> list[Variant]:
+        config = gpt.moe_config(shape.k, shape.n, LOCAL_EXPERTS, self._dtype)
+        length, vocabulary = shape.rows * self._world // _MOE_BATCH, shape.k
+        network = gpt.build_gpt(config, vocabulary, length, self._device)
+        tokens = torch.randint(vocabulary, (_MOE_BATCH, length + 1)).to(self._device)
+        run = gpt.training_step(network, tokens, self._group)
+        return [Variant(STOCK, run), Variant("--no-mc2-moe", run, partial(fused, moe=False)), Variant(MC2, run, fused)]
 
     def _layer(self, kind: str, shape: Shape) -> Any:
         if kind == PAIR:
@@ -187,7 +215,7 @@ class Cases:
         )
         return lambda: _backward(layer(x)[0], grad, x, layer)
 
-    def _transfers(self, transfers: list[tuple[str, int]], rows: int) -> list[Contender]:
+    def _transfers(self, transfers: list[tuple[str, int]], rows: int) -> list[Variant]:
         """The bare transfers, by each means."""
         whole = self._random(rows, transfers[0][1])
         sent = [whole[: rows // self._world] if op == GATHER else whole for op, _ in transfers]
@@ -197,7 +225,7 @@ class Cases:
                 way(tensor)
 
         by_means = zip(*(self._ways(op, rows, width) for op, width in transfers), strict=True)
-        return [Contender(TRANSFER, partial(run, ways)) for ways in by_means]
+        return [Variant(TRANSFER, partial(run, ways)) for ways in by_means]
 
     def _ways(self, op: str, rows: int, width: int) -> list[Callable[[Tensor], Tensor]]:
         shards = (rows // self._world,) * self._world
@@ -214,13 +242,9 @@ class Cases:
         return torch.randn(size).to(self._device, self._dtype)
 
 
-def _stock(run: Callable[[], object]) -> Contender:
-    return Contender(STOCK, run, is_stock=True)
+def _against_stock(ours: Callable[[], object], stock: Callable[[], object]) -> list[Variant]:
+    return [Variant(STOCK, stock), *(Variant(name, ours, partial(fused, **given)) for name, given in _SETTINGS)]
 
 
-def _against_stock(ours: Callable[[], object], stock: Callable[[], object]) -> list[Contender]:
-    return [_stock(stock), *(Contender(name, ours, partial(fused, **given)) for name, given in _SETTINGS)]
-
-
-def _backward(out: Tensor, grad: Tensor, x: Tensor, layer: torch.nn.Module) -> None:
+def _backward(out: Tensor, grad: Tensor | None, x: Tensor, layer: torch.nn.Module) -> None:
     torch.autograd.grad(out, [x, *(p for p in layer.parameters() if p.requires_grad)], grad)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
@@ -94,6 +95,38 @@ def build_gpt(config: Any, vocabulary: int, length: int, device: torch.device) -
     torch.manual_seed(0)
     spec = get_gpt_layer_local_spec(config.num_moe_experts, config.moe_grouped_gemm, normalization=config.normalization)
     return GPTModel(config, spec, vocabulary, length).to(device, config.params_dtype)
+
+
+def moe_config(hidden: int, width: int, local_experts: int, dtype: torch.dtype) -> Any:
+    """The ranks that split the attention each hold whole experts."""
+    from megatron.core.transformer.moe import experts
+
+    world = tensor_parallel_group().size()
+    has_kernels = hasattr(experts, "GroupedMLP") and experts.gg.grouped_gemm_is_available()  # MindSpeed's, on an NPU
+    return transformer_config(
+        hidden,
+        world * max(1, hidden // (32 * world)),
+        2,
+        dtype,
+        num_moe_experts=local_experts * world,
+        expert_model_parallel_size=world,
+        expert_tensor_parallel_size=1,
+        moe_ffn_hidden_size=width,
+        moe_router_topk=2,
+        moe_token_dispatcher_type="alltoall",
+        moe_grouped_gemm=has_kernels and dtype == torch.bfloat16,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+    )
+
+
+def build_moe_layer(config: Any, device: torch.device) -> Any:
+    layer = build_gpt(config, config.hidden_size, 1, device).decoder.layers[0].mlp
+    generator = torch.Generator("cpu").manual_seed(dist.get_rank())
+    for weight in layer.experts.parameters():  # Megatron would give every rank the same experts
+        weight.data.copy_(0.02 * torch.randn(weight.shape, generator=generator, device="cpu"))
+    return layer
 
 
 def freeze_linears(model: Module) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from mc2.bench.cases import MC2, STOCK
+from mc2.bench.cases import MC2
 from mc2.bench.results import COLOURS
+from mc2.bench.timing import STOCK
 from mc2.core.files import check_writable
 
 FORMAT_VERSION = 1

@@ -5,19 +5,20 @@ from typing import Any
 
 from tabulate import tabulate
 
-from mc2.bench.cases import CHUNKED, DIRECT, GEMM, MC2, SERIAL, STOCK, TRANSFER
+from mc2.bench.cases import CHUNKED, DIRECT, GEMM, MC2, SERIAL, TRANSFER
+from mc2.bench.timing import STOCK
 from mc2.core.files import replacing
 
 COLOURS = {GEMM: "#d9d9d9", STOCK: "#595959", SERIAL: "#969696", CHUNKED: "#e6a23c", MC2: "#1f6fb2"}
 
 
-def add_ratios(contenders: dict[str, dict[str, Any]]) -> None:
-    """Add each contender's speed-up over stock, and its overlap efficiency: (serial - it) / (serial - GEMM)."""
-    ms = {name: figures["median_ms"] for name, figures in contenders.items()}
-    for name, figures in contenders.items():
+def add_ratios(variants: dict[str, dict[str, Any]]) -> None:
+    """Add each variant's speed-up over stock, and its overlap efficiency: (serial - it) / (serial - GEMM)."""
+    ms = {name: figures["median_ms"] for name, figures in variants.items()}
+    for name, figures in variants.items():
         if name in (STOCK, SERIAL, CHUNKED, DIRECT, MC2):
             figures["speedup"] = ms[STOCK] / ms[name]
-        elif name not in (GEMM, TRANSFER):  # a yardstick of this case alone
+        elif name not in (GEMM, TRANSFER):  # a baseline that only this case has
             figures["mc2_speedup"] = ms[name] / ms[MC2]
         # With less than this to hide, the ratio is noise.
         if name in (STOCK, CHUNKED, DIRECT, MC2) and GEMM in ms and ms[SERIAL] > 1.1 * ms[GEMM]:
@@ -40,12 +41,12 @@ def table(case: dict[str, Any]) -> str:
     ]
     headers = ("", "median ms", "quartiles", "speed-up", "overlap", "peak MB", "saved MB", "path")
     body = tabulate(rows, headers, disable_numparse=True, colalign=("left", *["right"] * 6, "left"))
-    yardsticks = [
+    baselines = [
         f'mc2 runs at {figures["mc2_speedup"]:.2f}x the speed of "{name}"'
         for name, figures in case["contenders"].items()
         if "mc2_speedup" in figures
     ]
-    return "\n".join([_title(case), body, *yardsticks])
+    return "\n".join([_title(case), body, *baselines])
 
 
 def draw_chart(document: dict[str, Any], path: Path) -> None:

@@ -51,7 +51,14 @@ MODELS = {
     "qwen2.5-7b": Model(3584, 18944, 28, 4, 152064, 4096, 1),
     "qwen2.5-72b": Model(8192, 29568, 64, 8, 152064, 4096, 1),
 }
-DEFAULT_SHAPE = Shape(2048, 1024, 1024)
+DEFAULT_SHAPE, MOE_SHAPE = Shape(2048, 1024, 1024), Shape(1024, 1024, 512)
+
+
+def loss_shape(model: Model | None, world: int) -> Shape:
+    """The tokens, the hidden size and one rank's part of the vocabulary."""
+    if model is None:
+        return Shape(8192 // world * world, 512, 32768 // world)
+    return Shape(model.length * model.batch, model.hidden, model.vocabulary // world)
 
 
 def parse_shape(text: str) -> Shape:

@@ -1,4 +1,4 @@
-"""Times a case's contenders in turn, so that a drift in the machine's speed falls on all alike."""
+"""Times a case's variants in turn, so that a drift in the machine's speed falls on all alike."""
 
 import gc
 import math
@@ -15,44 +15,44 @@ from mc2.bench import paths
 from mc2.bench.memory import measure_memory
 from mc2.core import collectives, devices
 
+STOCK = "stock"  # the variant that runs Megatron's own code, which mc2's report does not see
 # A sample repeats a short call for about this long, so that lining the ranks up does not swamp it.
 _SAMPLE_SECONDS = 0.03
 
 
-class Contender(NamedTuple):
-    """Contenders that share a name are ways to do one thing, and the fastest stands for them."""
+class Variant(NamedTuple):
+    """Variants that share a name are ways to do one thing, and the fastest stands for them."""
 
     name: str
     run: Callable[[], object]
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
-    is_stock: bool = False  # it runs Megatron's own code, which mc2's report does not see
 
 
 def compare(
-    contenders: list[Contender], repeats: int, device: torch.device, tick: Callable[[], object] = lambda: None
+    variants: list[Variant], repeats: int, device: torch.device, tick: Callable[[], object] = lambda: None
 ) -> dict[str, dict[str, Any]]:
     """For each name: the median and quartiles of the slowest rank's time, the memory, and the path taken."""
     gc.collect()
     gc.freeze()  # a collection that walks all of torch would land in someone's sample
     calls, memory, taken = [], [], []
-    for contender in contenders:
-        with contender.setting():
-            memory.append(measure_memory(contender.run, device))
-            calls.append(math.ceil(_SAMPLE_SECONDS / _sample(contender, 1, device)))
-            taken.append(_path(contender))
-    samples: list[list[float]] = [[] for _ in contenders]
+    for variant in variants:
+        with variant.setting():
+            memory.append(measure_memory(variant.run, device))
+            calls.append(math.ceil(_SAMPLE_SECONDS / _sample(variant, 1, device)))
+            taken.append(_path(variant))
+    samples: list[list[float]] = [[] for _ in variants]
     for _ in range(repeats):
-        for contender, count, times in zip(contenders, calls, samples, strict=True):
-            with contender.setting():
-                times.append(_sample(contender, count, device) * 1e3)
+        for variant, count, times in zip(variants, calls, samples, strict=True):
+            with variant.setting():
+                times.append(_sample(variant, count, device) * 1e3)
         tick()
     gc.unfreeze()
 
     results: dict[str, dict[str, Any]] = {}
-    for contender, times, (peak, saved), path in zip(contenders, samples, memory, taken, strict=True):
+    for variant, times, (peak, saved), path in zip(variants, samples, memory, taken, strict=True):
         low, median, high = statistics.quantiles(times, method="inclusive") if repeats > 1 else times * 3
-        if contender.name not in results or median < results[contender.name]["median_ms"]:
-            results[contender.name] = {
+        if variant.name not in results or median < results[variant.name]["median_ms"]:
+            results[variant.name] = {
                 "median_ms": median,
                 "quartiles_ms": [low, high],
                 "peak_bytes": peak,
@@ -62,18 +62,18 @@ def compare(
     return results
 
 
-def _path(contender: Contender) -> str:
+def _path(variant: Variant) -> str:
     mc2.report(reset=True)
-    contender.run()
-    named = " + ".join(filter(None, ["megatron" * contender.is_stock, paths.summary(mc2.report())]))
-    return named or paths.plain(contender.run)
+    variant.run()
+    named = " + ".join(filter(None, ["megatron" * (variant.name == STOCK), paths.summary(mc2.report())]))
+    return named or paths.plain(variant.run)
 
 
-def _sample(contender: Contender, calls: int, device: torch.device) -> float:
-    contender.run()  # the previous contender has left the caches and the buffers cold
+def _sample(variant: Variant, calls: int, device: torch.device) -> float:
+    variant.run()  # the previous variant has left the caches and the buffers cold
     devices.line_up(None, device)
     start = time.perf_counter()
     for _ in range(calls):
-        contender.run()
+        variant.run()
     devices.synchronize(device)
     return max(collectives.share((time.perf_counter() - start) / calls, None, device))

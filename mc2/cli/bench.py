@@ -17,10 +17,10 @@ from tqdm import tqdm
 import mc2
 from mc2.backends import scaled
 from mc2.backends.ascend.limits import LEAST_K
-from mc2.bench import gpt, link, loss_case, moe, outputs, results
-from mc2.bench.cases import GEMM, LORA_RANK, MC2, PAIR, TRANSFER, Cases, fused
-from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, Shape, parse_shape
-from mc2.bench.timing import Contender, compare
+from mc2.bench import gpt, link, outputs, results
+from mc2.bench.cases import GEMM, LOCAL_EXPERTS, LORA_RANK, MC2, PAIR, TRANSFER, Cases, fused
+from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, MOE_SHAPE, Shape, loss_shape, parse_shape
+from mc2.bench.timing import Variant, compare
 from mc2.cli import ranks
 from mc2.core import devices, eight_bit
 from mc2.core.arguments import add_setting_flags, settings_from
@@ -31,7 +31,7 @@ from mc2.core.log import logger
 
 _GROUPS = ("ops", "layers", "step", "lora", "all-reduce", "uneven", "quantized", "loss", "moe", "fp8")
 
-Planned = tuple[str, str, Callable[[], list[Contender]]]
+Planned = tuple[str, str, Callable[[], list[Variant]]]
 """A case's name, its shape, and how to build it. Cases are built one at a time, to spare memory."""
 
 
@@ -118,7 +118,7 @@ def _unused_flag(args: argparse.Namespace) -> str | None:
 
 
 def _bench(args: argparse.Namespace, device: torch.device) -> int:
-    world, leader = dist.get_world_size(), dist.get_rank() == 0
+    world, is_rank_0 = dist.get_world_size(), dist.get_rank() == 0
     dtype = args.dtype or ("float32" if device.type == "cpu" else "bfloat16")
     linears = _linears(args, world, device)
     mc2.turbo_config.update(**settings_from(args))
@@ -127,36 +127,31 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
     logger.disabled = True  # every enable() would log its report
     cases = Cases(gpt.start_megatron(world, args.timeout), device, getattr(torch, dtype))
     document = _describe(device, dtype)
-    if leader:
+    if is_rank_0:
         print("mc2 bench:", document["setup"], flush=True)
     planned = list(_plan(args, cases, linears))
-    if "loss" in args.cases:
-        planned += loss_case.plan(args.shape, args.gpt if args.model else None, getattr(torch, dtype), device)
-    if "moe" in args.cases:
-        planned += moe.plan(args.shape, getattr(torch, dtype), device)
 
     links = args.link or [link.Link()]
-    progress = tqdm(total=len(links) * len(planned) * args.repeats, disable=None if leader else True, leave=False)
+    progress = tqdm(total=len(links) * len(planned) * args.repeats, disable=None if is_rank_0 else True, leave=False)
     for wanted in links:
         rate = calibrate(cases, linears[0][1], wanted.ratio, device) if wanted.ratio else wanted.rate
         if rate:
             link.set_rate(rate)
         for name, shape, build in planned:
             progress.set_description(name)
-            contenders = build()
+            variants = build()
             if rate and name.startswith(("GPT", "MoE")):
-                contenders.append(Contender(f"{MC2}, unlimited link", contenders[-1].run, partial(_unlimited, rate)))
-            figures = compare(contenders, args.repeats, device, progress.update)
+                variants.append(Variant(f"{MC2}, unlimited link", variants[-1].run, partial(_unlimited, rate)))
+            figures = compare(variants, args.repeats, device, progress.update)
             results.add_ratios(figures)
-            document["cases"].append(
-                {"name": name, "shape": shape, "link_bits_per_second": rate, "contenders": figures}
-            )
-            if leader:
+            case = {"name": name, "shape": shape, "link_bits_per_second": rate, "contenders": figures}
+            document["cases"].append(case)
+            if is_rank_0:
                 done = f"[{len(document['cases'])}/{len(links) * len(planned)}] "
-                progress.write("\n" + done + results.table(document["cases"][-1]))
+                progress.write("\n" + done + results.table(case))
                 _write_json(args.json, document)
     progress.close()
-    if leader and args.chart:
+    if is_rank_0 and args.chart:
         outputs.check_replaceable(args.chart, outputs.is_our_chart)
         results.draw_chart(document, args.chart)
     return 0
@@ -205,6 +200,16 @@ def _plan(args: argparse.Namespace, cases: Cases, linears: list[tuple[str, Shape
     if "fp8" in args.cases:
         for shape in args.shape or [linears[0][1]]:
             yield f"{PAIR} layer, trained in FP8", str(shape), partial(cases.in_fp8, shape)
+    if "loss" in args.cases:
+        for shape in args.shape or [loss_shape(args.gpt if args.model else None, dist.get_world_size())]:
+            for state, frozen in states.items():
+                yield f"output layer and loss, {state}", str(shape), partial(cases.loss, shape, frozen)
+    if "moe" in args.cases:
+        for shape in args.shape or [MOE_SHAPE]:
+            for count, name in ((LOCAL_EXPERTS, f"{LOCAL_EXPERTS} experts"), (1, "one expert")):
+                yield f"MoE layer, {name} a rank", str(shape), partial(cases.moe_layer, shape, count)
+        if not args.shape:
+            yield "MoE step", f"{MOE_SHAPE}, 2 layers", partial(cases.moe_step, MOE_SHAPE)
     if "quantized" in args.cases:
         yield from _plan_quantized(args, cases, [shape for kind, shape in linears if kind == "column"])
 
@@ -213,7 +218,7 @@ def _plan_quantized(args: argparse.Namespace, cases: Cases, shapes: list[Shape])
     """These come last, on a new group: one that has run the 16-bit operators cannot run the int8 ones."""
     new_group = cache(partial(cases.use_new_group, args.timeout))
 
-    def build(shape: Shape, bits: str) -> list[Contender]:
+    def build(shape: Shape, bits: str) -> list[Variant]:
         new_group()
         return cases.quantized(shape, bits)
 
@@ -226,7 +231,7 @@ def _plan_quantized(args: argparse.Namespace, cases: Cases, shapes: list[Shape])
 
 def calibrate(cases: Cases, shape: Shape, ratio: float, device: torch.device) -> float:
     """The rate at which the shape's gather takes ``ratio`` of the time of its GEMM."""
-    parts = [contender for contender in cases.operation("column", shape) if contender.name in (GEMM, TRANSFER)]
+    parts = [variant for variant in cases.operation("column", shape) if variant.name in (GEMM, TRANSFER)]
     rate = 1e9
     for _ in range(3):
         link.set_rate(rate)

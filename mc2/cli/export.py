@@ -46,24 +46,22 @@ def _export(adapter: Path, base: str, folder: Path, merge: bool, check_base: boo
     require("transformers", *[] if merge else ["peft"])
     print(f"reading {adapter}", file=sys.stderr)
     is_pefts = (adapter / to_peft.CONFIG).exists()
-    contents = None if is_pefts else adapter_file.read(adapter_file.locate(adapter))
+    contents = None if is_pefts else adapter_file.read(file := adapter_file.locate(adapter))
     checkpoint = Checkpoint(base)
     target = folders.Target(folder, writer.KIND, [adapter, checkpoint.folder])
     options, tensors = contents or from_peft.read(adapter, checkpoint)
-    has_samples, fingerprints = (
-        from_peft.base_of(adapter) if is_pefts else (True, adapter_file.base_of(adapter_file.locate(adapter)))
-    )
+    has_samples, fingerprints = from_peft.base_of(adapter) if is_pefts else (True, adapter_file.base_of(file))
     unfused = trained.unfused(options, tensors, fingerprints, checkpoint)
     if merge:
         _ = checkpoint.places  # so that a base that cannot be used is refused before the folder is made
     if not has_samples:
-        unfused.samples.clear()  # they come from this very base, and would vouch for it
-    if check_base and has_samples:
+        unfused.samples.clear()  # they were just taken from this base, so they prove nothing
+        if check_base:
+            print(from_peft.unchecked(adapter, checkpoint), file=sys.stderr)
+    elif check_base:
         print(f"checking it against {base}", file=sys.stderr)
-        trained.check_base(options, tensors, unfused, checkpoint, adapter)
-    if check_base and not has_samples:
-        print(from_peft.unchecked(adapter, checkpoint), file=sys.stderr)
-    elif check_base and not fingerprints:
-        print("the adapter is from an older mc2, so that check cannot tell a light fine-tune apart", file=sys.stderr)
+        trained.check_base(tensors, unfused, checkpoint, adapter)
+        if not fingerprints:
+            print("an older mc2 saved it, so that check cannot tell a light fine-tune from its base", file=sys.stderr)
     writer.write(unfused, checkpoint, target, adapter)
     print(f"wrote a {writer.KIND.name} to {folder}")

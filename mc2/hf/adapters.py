@@ -1,24 +1,20 @@
 """``mc2.hf.save_adapter`` and ``load_adapter``: mc2.lora's saving and loading, in peft's format."""
 
-import functools
 import os
-from pathlib import Path
 
 import torch.distributed as dist
-from torch import Tensor
 
 from mc2.core.errors import Mc2ValueError, reason_of
 from mc2.core.files import user_path
 from mc2.core.log import warn_once
 from mc2.hf import folders, from_peft, to_peft, trained
-from mc2.hf.checkpoint import Checkpoint, Repository, require
+from mc2.hf.checkpoint import Checkpoint, Repository, cannot_use, require
 from mc2.hf.names import in_local_spec
 from mc2.layers.model_layers import AnyModel, Model, named_modules
 from mc2.lora import storage
-from mc2.lora.fingerprints import Fingerprints
+from mc2.lora.base_check import Fingerprints
 from mc2.lora.injection import adapters_of
 from mc2.lora.model_tensors import model_tensors
-from mc2.lora.options import Options
 from mc2.lora.ranks import failing_together, from_all, on_rank_0
 
 
@@ -65,33 +61,24 @@ def load_adapter(model: AnyModel, folder: str | os.PathLike[str], *, check_base:
     checkpoint = _checkpoint_of(model)
     in_a_linear = [entry.key for entry in model_tensors(model) if entry.key.endswith(".layer_norm_weight")]
     spelling = {".".join(in_local_spec(key)): key for keys in from_all(in_a_linear) for key in keys}
-    source = functools.cache(lambda: locate(folder))
 
-    def read(_: Path) -> tuple[Options, dict[str, Tensor]]:
-        options, tensors = from_peft.read(source(), checkpoint)
-        for _linear, adapter in adapters_of(model):
+    def read() -> storage.Contents:
+        with cannot_use(f"the adapter {folder}"):
+            source = Repository(folder, to_peft.CONFIG).fetch(to_peft.WEIGHTS)
+        options, tensors = from_peft.read(source, checkpoint)
+        for _, adapter in adapters_of(model):
             if adapter.options.rank != options.rank:
                 raise Mc2ValueError(
                     f"{folder} needs adapters of rank {options.rank}, and the model's have rank "
                     f"{adapter.options.rank}. Megatron fuses q, k and v, and gate and up, so separate A factors for "
                     "them add up. Load it into a model without adapters, or inject that rank."
                 )
-        return options, {spelling.get(key, key): tensor for key, tensor in tensors.items()}
-
-    def base_of(_: Path) -> Fingerprints:
-        has_samples, base = from_peft.base_of(source())
+        has_samples, base = from_peft.base_of(source) if check_base else (True, {})
         if not has_samples:
-            warn_once(from_peft.unchecked(source(), checkpoint))
-        return base
+            warn_once(from_peft.unchecked(source, checkpoint))
+        return options, {spelling.get(key, key): tensor for key, tensor in tensors.items()}, base
 
-    return storage.put(model, user_path(folder), read, base_of, check_base)
-
-
-def locate(folder: str | os.PathLike[str]) -> Path:
-    try:
-        return Repository(folder, to_peft.CONFIG).fetch(to_peft.WEIGHTS)
-    except ValueError as error:
-        raise Mc2ValueError(f"cannot use the adapter {folder}: {reason_of(error)}") from error
+    return storage.put(model, user_path(folder), read, check_base)
 
 
 def _checkpoint_of(model: Model) -> Checkpoint:

@@ -92,6 +92,7 @@ class Architecture:
         self.family = _family_of(stored)
         self.theirs = theirs = _their_config(stored, self.family)
         self.attention_bias, self.mlp_bias = bool(self._read("attention_bias")), bool(self._read("mlp_bias"))
+        self.is_tied = bool(theirs.tie_word_embeddings)
         self.windows = self._windows()
         head = getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads
         self.rope = _rope(theirs, head)
@@ -115,7 +116,7 @@ class Architecture:
         self.gpt: dict[str, Any] = {
             "vocab_size": theirs.vocab_size,
             "max_sequence_length": theirs.max_position_embeddings,
-            "share_embeddings_and_output_weights": bool(theirs.tie_word_embeddings),
+            "share_embeddings_and_output_weights": self.is_tied,
             "position_embedding_type": "rope",
             "rotary_percent": 1.0,
             "rotary_base": int(base) if (base := self.rope.parameters["rope_theta"]) % 1 == 0 else base,

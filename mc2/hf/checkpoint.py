@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +22,7 @@ from mc2.lora.adapter_file import PEFT_CONFIG
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING_WEIGHT, HEAD_WEIGHT = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Place(NamedTuple):
@@ -47,6 +48,15 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise Mc2ValueError(f"{file} is not a JSON object.")
     return found
+
+
+@contextmanager
+def cannot_use(what: str) -> Iterator[None]:
+    """Starts an error's message with the model or the adapter that it is about."""
+    try:
+        yield
+    except (OSError, ValueError, re.error) as error:
+        raise Mc2ValueError(f"cannot use {what}: {reason_of(error)}") from error
 
 
 class Repository:
@@ -95,46 +105,38 @@ class Checkpoint:
 
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
         require("transformers")
-        self.name = os.fspath(name_or_folder)
-        with self._explained():
+        with cannot_use(f"the model {os.fspath(name_or_folder)}"):
             self.repository = Repository(name_or_folder, "config.json")
-            self.name, self.folder = self.repository.name, self.repository.folder
+        self.name, self.folder = self.repository.name, self.repository.folder
+        with cannot_use(f"the model {self.name}"):
             if not (self.folder / "config.json").is_file():
-                is_adapter = (self.folder / PEFT_CONFIG).exists()
-                raise Mc2ValueError(
-                    "it is an adapter. Name its base model." if is_adapter else "it has no config.json."
-                )
+                if (self.folder / PEFT_CONFIG).exists():
+                    raise Mc2ValueError("it is an adapter. Name its base model.")
+                raise Mc2ValueError("it has no config.json.")
             self._config = read_json(self.folder / "config.json")
             self.architecture = Architecture(self._config)
         self.table = table_of(self.architecture)
         self.verified: set[object] = set()  # what trained.differing has already found in the weights
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:
-            raise Mc2ValueError(f"cannot use the model {self.name}: {reason_of(error)}") from error
-
     @property
     def dtype(self) -> torch.dtype:
-        return self.places[_EMBEDDING].dtype
+        return self.places[EMBEDDING_WEIGHT].dtype
 
     @functools.cached_property
     def places(self) -> dict[str, Place]:
         """Of every tensor that the config calls for. A missing, misshapen or extra one is an error."""
-        with self._explained():
+        with cannot_use(f"the model {self.name}"):
             stored: dict[str, Any] = {}
             for name, header in self._headers():
                 if stored.setdefault(name, header) != header:
                     raise Mc2ValueError(f"it has {name} in both {stored[name][0]} and {header[0]}. Save it again.")
-            is_tied = self.architecture.gpt["share_embeddings_and_output_weights"]
+            is_tied = self.architecture.is_tied
             places = {}
             for mapping in self.table.values():
                 for module in mapping.rows:
-                    for tensor in ("weight", "bias") if mapping.has_bias else ("weight",):
+                    for tensor in mapping.tensors:
                         key, shape = f"{module}.{tensor}", mapping.shape(tensor, module)
-                        names = [key, renamed(key), *([_HEAD] if is_tied and key == _EMBEDDING else [])]
+                        names = [key, renamed(key), *([HEAD_WEIGHT] if is_tied and key == EMBEDDING_WEIGHT else [])]
                         if (stack := stack_of(mapping, module)) and stack.name in stored:
                             shape = (self.architecture.config["num_moe_experts"], *mapping.shape())
                             place = _place(stored, [stack.name], shape)
@@ -142,9 +144,9 @@ class Checkpoint:
                         else:
                             places[key] = _place(stored, names, shape)
             extra = stored.keys() - {place.name for place in places.values()}
-            if is_tied and _HEAD in extra:
+            if is_tied and HEAD_WEIGHT in extra:
                 self._check_tied(stored)
-                extra.remove(_HEAD)
+                extra.remove(HEAD_WEIGHT)
             if extra := {name for name in extra if not name.endswith(".rotary_emb.inv_freq")}:  # Llama 2 has those
                 raise Mc2ValueError(f"it has the tensor {min(extra)}, which its config.json does not call for.")
             return places
@@ -190,10 +192,12 @@ class Checkpoint:
                 ) from error
 
     def _check_tied(self, stored: dict[str, Any]) -> None:
-        opened = {name: safetensors.safe_open(self.folder / stored[name][0], "pt") for name in (_EMBEDDING, _HEAD)}
+        opened = {
+            name: safetensors.safe_open(self.folder / stored[name][0], "pt") for name in (EMBEDDING_WEIGHT, HEAD_WEIGHT)
+        }
         if not torch.equal(*(file.get_tensor(name) for name, file in opened.items())):
             raise Mc2ValueError(
-                f"its config.json has tie_word_embeddings = true, but {_HEAD} differs from {_EMBEDDING}. "
+                f"its config.json has tie_word_embeddings = true, but {HEAD_WEIGHT} differs from {EMBEDDING_WEIGHT}. "
                 "Set it to false in a copy."
             )
 

@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mc2.core.errors import Mc2ValueError, reason_of
-from mc2.hf.checkpoint import Checkpoint, Reader, read_json
+from mc2.core.errors import Mc2ValueError
+from mc2.hf.checkpoint import Checkpoint, Reader, cannot_use, read_json
 from mc2.hf.folders import NOTES
 from mc2.hf.names import EMBEDDING, WeightMapping, renamed, stack_of
 from mc2.hf.to_peft import CONFIG, NOTES_VERSION, PREFIX, WEIGHTS
 from mc2.hf.trained import samples_of
-from mc2.lora import adapter_file, fingerprints
+from mc2.lora import adapter_file
+from mc2.lora.base_check import Fingerprints, fingerprints_from_json
 from mc2.lora.options import Options, checked_options
 
 _UNDERSTOOD = {
@@ -54,7 +56,7 @@ class _Notes(NamedTuple):
 
 
 def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tensor]]:
-    try:
+    with cannot_use(f"the adapter {folder}"):
         config = _config(folder)
         stored, notes = _tensors(folder), _notes(folder)
         factors = _take_factors(stored, config, checkpoint)
@@ -72,24 +74,21 @@ def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tenso
         if not dropout and any(".experts." in name for name in fused):  # peft's config cannot hold it there
             dropout = notes.dropout
         options = checked_options(rank, alpha, dropout, _targets(list(fused), checkpoint))
-    except (ValueError, re.error) as error:
-        raise Mc2ValueError(f"cannot use the adapter {folder}: {reason_of(error)}") from error
-    samples = notes.samples
-    if unsampled := [name for name in fused if f"{name}.base_sample" not in samples]:
-        samples |= {f"{x.name}.base_sample": x.values for x in samples_of(checkpoint, unsampled)}
+    if unsampled := [name for name in fused if f"{name}.base_sample" not in notes.samples]:
+        notes.samples.update({f"{x.name}.base_sample": x.values for x in samples_of(checkpoint, unsampled)})
     for name, (a, b) in fused.items():
         # Zeros in both factors get no gradient, so a narrower layer keeps its own rank in training.
         tensors[f"{name}.lora_A"] = F.pad(a, (0, 0, 0, rank - len(a)))
         tensors[f"{name}.lora_B"] = F.pad(b, (0, rank - len(a)))
-        tensors[f"{name}.base_sample"] = samples[f"{name}.base_sample"]
+        tensors[f"{name}.base_sample"] = notes.samples[f"{name}.base_sample"]
     _check_it_is_alone(folder, tensors)
     return options, tensors
 
 
-def base_of(folder: Path) -> tuple[bool, fingerprints.Fingerprints]:
+def base_of(folder: Path) -> tuple[bool, Fingerprints]:
     """Whether a folder that ``read`` accepts has samples of its base, and its fingerprints. Only mc2 writes those."""
     notes = _notes(folder)
-    return bool(notes.samples), fingerprints.from_json(notes.base)
+    return bool(notes.samples), fingerprints_from_json(notes.base)
 
 
 def unchecked(folder: Path, checkpoint: Checkpoint) -> str:
@@ -181,31 +180,35 @@ def _rank_and_scale(config: dict[str, Any], name: str) -> tuple[int, float]:
     return rank, _scale(config, rank, chosen(config.get("alpha_pattern"), config["lora_alpha"]))
 
 
+def _linears(checkpoint: Checkpoint) -> Iterator[tuple[str, WeightMapping]]:
+    """Each Hugging Face module that mc2 can adapt, with its mapping."""
+    for mapping in checkpoint.table.values():
+        if mapping.split is not None and "model.embed_tokens" not in mapping.rows:
+            yield from ((module, mapping) for module in mapping.rows)
+
+
 def _take_factors(stored: dict[str, Tensor], config: dict[str, Any], checkpoint: Checkpoint) -> dict[str, _Factors]:
     """Those of each linear, by the table's name for it. They leave ``stored``."""
     factors, used, experts = {}, set(), checkpoint.architecture.config["num_moe_experts"]
-    for mapping in checkpoint.table.values():
-        if mapping.split is None or "model.embed_tokens" in mapping.rows:
-            continue
-        for module, rows in mapping.rows.items():
-            if stack := stack_of(mapping, module):
-                # peft wraps the experts once for each stack, so only the shapes tell whose factors are whose.
-                outer, sides = stack.name.rpartition(".")[0], mapping.shape()
-                owners = [x for x in (outer, f"{outer}.base_layer") if _sides(stored, x) in (sides, sides[::-1])]
-                for owner in owners[:1]:
-                    rank, scale = _rank_and_scale(config, stack.name)
-                    found = _sides(stored, owner) or sides
-                    a, b = _pair(stored, owner, rank * experts, found, checkpoint.name)
-                    a, b = a.chunk(experts)[stack.expert], b[:, stack.expert :: experts]
-                    if found != sides or (sides[0] == sides[1] and _transposes_stacks(config)):
-                        a, b = b.T, a.T
-                    factors[module] = _Factors(a, b[stack.first_row : stack.first_row + rows], scale)
-                    used.add(owner)
-            if any(f"{renamed(module)}.lora_{letter}.weight" in stored for letter in "AB"):
-                rank, scale = _rank_and_scale(config, module)
-                pair = _pair(stored, renamed(module), rank, mapping.shape(module=module), checkpoint.name)
-                factors[module] = _Factors(*pair, scale)
-                used.add(renamed(module))
+    for module, mapping in _linears(checkpoint):
+        if stack := stack_of(mapping, module):
+            # peft wraps the experts once for each stack, so only the shapes tell whose factors are whose.
+            outer, sides = stack.name.rpartition(".")[0], mapping.shape()
+            owners = [x for x in (outer, f"{outer}.base_layer") if _sides(stored, x) in (sides, sides[::-1])]
+            for owner in owners[:1]:
+                rank, scale = _rank_and_scale(config, stack.name)
+                found = _sides(stored, owner) or sides
+                a, b = _pair(stored, owner, rank * experts, found, checkpoint.name)
+                a, b = a.chunk(experts)[stack.expert], b[:, stack.expert :: experts]
+                if found != sides or (sides[0] == sides[1] and _transposes_stacks(config)):
+                    a, b = b.T, a.T
+                factors[module] = _Factors(a, b[stack.first_row :][: mapping.rows[module]], scale)
+                used.add(owner)
+        if any(f"{renamed(module)}.lora_{letter}.weight" in stored for letter in "AB"):
+            rank, scale = _rank_and_scale(config, module)
+            pair = _pair(stored, renamed(module), rank, mapping.shape(module=module), checkpoint.name)
+            factors[module] = _Factors(*pair, scale)
+            used.add(renamed(module))
     for owner in used:
         del stored[f"{owner}.lora_A.weight"], stored[f"{owner}.lora_B.weight"]
     if key := min((key for key in stored if ".lora_" in key), default=None):
@@ -226,15 +229,14 @@ def _transposes_stacks(config: dict[str, Any]) -> bool:
 
 def _check_targets(adapted: set[str], config: dict[str, Any], checkpoint: Checkpoint) -> None:
     """peft goes by the config: it drops the factors of other modules, and makes up any that are missing."""
-    for mapping in checkpoint.table.values():
-        for module in mapping.rows if mapping.split is not None and "model.embed_tokens" not in mapping.rows else ():
-            stack = stack_of(mapping, module)
-            is_stack_targeted = stack and _named(config.get("target_parameters"), stack.name)
-            is_targeted = is_stack_targeted or _is_targeted(module, config)
-            if module in adapted and not is_targeted:
-                raise Mc2ValueError(f"it has factors for {module}, which its {CONFIG} does not target. Correct that.")
-            if module not in adapted and is_targeted and not stack and config.get("init_lora_weights") is False:
-                raise Mc2ValueError(f"it has no factors for {module}, where peft would draw random ones. Untarget it.")
+    for module, mapping in _linears(checkpoint):
+        stack = stack_of(mapping, module)
+        is_stack_targeted = stack and _named(config.get("target_parameters"), stack.name)
+        is_targeted = is_stack_targeted or _is_targeted(module, config)
+        if module in adapted and not is_targeted:
+            raise Mc2ValueError(f"it has factors for {module}, which its {CONFIG} does not target. Correct that.")
+        if module not in adapted and is_targeted and not stack and config.get("init_lora_weights") is False:
+            raise Mc2ValueError(f"it has no factors for {module}, where peft would draw random ones. Untarget it.")
 
 
 def _is_targeted(module: str, config: dict[str, Any]) -> bool:
@@ -300,11 +302,11 @@ def _take_whole(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, 
         return {}
     for key in [key for key in stored if ".base_layer." in key]:
         stored[key.replace(".base_layer.", ".")] = stored.pop(key)
-    is_tied = checkpoint.architecture.gpt["share_embeddings_and_output_weights"]
+    is_tied = checkpoint.architecture.is_tied
     head = stored.pop("lm_head.weight", None) if is_tied else None
     reader, whole = Reader(checkpoint), {}
     for name, mapping in checkpoint.table.items():
-        for tensor in ("weight", "bias") if mapping.has_bias else ("weight",):
+        for tensor in mapping.tensors:
             keys = {f"{module}.{tensor}": rows for module, rows in mapping.rows.items()}
             if not any(renamed(key) in stored for key in keys) and not (name == EMBEDDING and head is not None):
                 continue

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from mc2.core.errors import Mc2ValueError
 from mc2.core.log import logger
 from mc2.hf import folders, tokenizer_files
-from mc2.hf.checkpoint import INDEX, SINGLE, Checkpoint
+from mc2.hf.checkpoint import EMBEDDING_WEIGHT, HEAD_WEIGHT, INDEX, SINGLE, Checkpoint
 from mc2.hf.trained import Trained
 from mc2.lora.adapter_file import PEFT_CONFIG
 
@@ -45,9 +45,8 @@ def _write_weights(trained: Trained, checkpoint: Checkpoint, drafts: Path) -> No
                 place = places[key]
                 squares += _change(tensors[place.name][place.expert][place.first_row :], key, trained)
                 progress.update(size // (2 * len(keys)))
-            is_tied = checkpoint.architecture.gpt["share_embeddings_and_output_weights"]
-            if is_tied and "lm_head.weight" in tensors and "model.embed_tokens.weight" in trained.tensors:
-                tensors["lm_head.weight"].copy_(trained.tensors["model.embed_tokens.weight"])
+            if checkpoint.architecture.is_tied and HEAD_WEIGHT in tensors and EMBEDDING_WEIGHT in trained.tensors:
+                tensors[HEAD_WEIGHT].copy_(trained.tensors[EMBEDDING_WEIGHT])
             folders.save_tensors(tensors, drafts / file, {})
             progress.update(size - size // (2 * len(keys) or 1) * len(keys))
             del tensors

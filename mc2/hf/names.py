@@ -29,6 +29,10 @@ class WeightMapping(NamedTuple):
     def is_gated(self) -> bool:
         return len(self.rows) == 2
 
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return ("weight", "bias") if self.has_bias else ("weight",)
+
     def shape(self, tensor: str = "weight", module: str | None = None) -> tuple[int, ...]:
         """Of the whole tensor, or of their ``module``'s."""
         rows = self.rows[module] if module else sum(self.rows.values())
@@ -55,7 +59,7 @@ class WeightMapping(NamedTuple):
 def table_of(architecture: Architecture) -> dict[str, WeightMapping]:
     """By the local spec's names, with layers and experts numbered across all ranks."""
     config, words = architecture.config, architecture.gpt["vocab_size"]
-    hidden, is_tied = config["hidden_size"], architecture.gpt["share_embeddings_and_output_weights"]
+    hidden, is_tied = config["hidden_size"], architecture.is_tied
     table = {
         EMBEDDING: WeightMapping({"model.embed_tokens": words}, hidden, 0),
         OUTPUT: WeightMapping({"model.embed_tokens" if is_tied else "lm_head": words}, hidden, 0),

@@ -96,6 +96,6 @@ def _saved_whole(trained: Trained, checkpoint: Checkpoint) -> dict[str, Tensor]:
                 "output layer with no adapter. Use mc2.lora.save, and then mc2 export --merge."
             )
         whole[found[1]] = tensor
-    if checkpoint.architecture.gpt["share_embeddings_and_output_weights"] and "model.embed_tokens" in whole:
+    if checkpoint.architecture.is_tied and "model.embed_tokens" in whole:
         whole["lm_head"] = whole["model.embed_tokens"]  # peft unties what it saves
     return whole

@@ -9,7 +9,7 @@ from mc2.core.errors import Mc2ValueError
 from mc2.hf.checkpoint import Checkpoint, Reader
 from mc2.hf.names import EMBEDDING, OUTPUT, in_local_spec
 from mc2.lora import base_check
-from mc2.lora.fingerprints import Fingerprint, Fingerprints
+from mc2.lora.base_check import Fingerprint, Fingerprints
 from mc2.lora.options import Options
 
 
@@ -35,7 +35,7 @@ def unfused(options: Options, stored: dict[str, Tensor], base: Fingerprints, che
                 "export has no place for it. mc2.lora.save and mc2.lora.load keep it. For an export without it, give "
                 "a plain GPTModel: take the head off, and put back its own output layer."
             )
-        if module == OUTPUT and checkpoint.architecture.gpt["share_embeddings_and_output_weights"]:
+        if module == OUTPUT and checkpoint.architecture.is_tied:
             mapping = None  # a change to it would reach the embedding too
         if mapping is None or (name == "bias" and not mapping.has_bias):
             raise Mc2ValueError(f"the adapter has {key}, which {checkpoint.name} lacks. Name the base that it is for.")
@@ -74,11 +74,9 @@ def samples_of(checkpoint: Checkpoint, modules: list[str]) -> list[base_check.Sa
     return samples
 
 
-def check_base(
-    options: Options, stored: dict[str, Tensor], trained: Trained, checkpoint: Checkpoint, file: Path
-) -> None:
+def check_base(stored: dict[str, Tensor], trained: Trained, checkpoint: Checkpoint, file: Path) -> None:
     modules = [key.removesuffix(".base_sample") for key in trained.samples]
-    base_check.compare(samples_of(checkpoint, modules), options, stored, file)
+    base_check.compare_samples(samples_of(checkpoint, modules), trained.options, stored, file)
     if key := differing(trained.base, checkpoint):
         raise Mc2ValueError(
             f"{file} was trained on other base weights: {key} differs from that of {checkpoint.name}. Name the base "
@@ -88,9 +86,8 @@ def check_base(
 
 def differing(base: Fingerprints, checkpoint: Checkpoint) -> str | None:
     """The first tensor that is not the checkpoint's. Each is read once, however often an adapter is saved."""
-    unseen = [item for item in base.items() if item not in checkpoint.verified]
-    for key, fingerprint in unseen:
-        if not _fits(key, fingerprint, checkpoint):
+    for key, fingerprint in base.items():
+        if (key, fingerprint) not in checkpoint.verified and not _fits(key, fingerprint, checkpoint):
             return key
         checkpoint.verified.add((key, fingerprint))
     return None

@@ -27,7 +27,7 @@ from mc2.core.errors import Mc2ValueError
 from mc2.layers.addons import AddOn, AddOnTensor, attach
 from mc2.layers.hosts import describe
 from mc2.layers.model_layers import Linear, group_of, shard_of
-from mc2.layers.run import LayerCall, addons_of
+from mc2.layers.run import LayerCall
 from mc2.lora.options import Options
 from mc2.ops.operands import parallel_context
 
@@ -41,16 +41,12 @@ def whole_shapes(linear: Linear, rank: int) -> dict[str, tuple[int, int]]:
     return {"lora_A": (rank, linear.layer.input_size), "lora_B": (linear.layer.output_size, rank)}
 
 
-def adapter_of(linear: Linear) -> "Adapter | None":
-    return addons_of(linear.layer).adapter
-
-
 class Adapter(AddOn):
     """Attaches itself to a layer. The factors are the layer's own parameters, so the base names do not change."""
 
     def __init__(self, linear: Linear, options: Options, seed: int) -> None:
         self.options, self._linear = options, linear
-        layer, shapes = linear.layer, whole_shapes(linear, options.rank)
+        layer, shapes, dims = linear.layer, whole_shapes(linear, options.rank), split_dims(linear.is_column)
         # Drawn whole from the layer's name, so that every rank and every parallel layout starts alike.
         generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{seed}/{linear.name}".encode()))
         bound = layer.input_size**-0.5
@@ -62,9 +58,9 @@ class Adapter(AddOn):
         dtype = torch.float64 if layer.weight.dtype == torch.float64 else torch.float32
         factors = {  # both before either is registered, so that running out of memory changes nothing
             name: torch.nn.Parameter(shard_of(start[name], dim, linear).to(layer.weight.device, dtype))
-            for name, dim in split_dims(linear.is_column).items()
+            for name, dim in dims.items()
         }
-        for name, dim in split_dims(linear.is_column).items():
+        for name, dim in dims.items():
             factor = factors[name]
             vars(factor).update(
                 tensor_model_parallel=dim is not None,
@@ -76,10 +72,7 @@ class Adapter(AddOn):
             if layer.is_expert and group_of(layer).size() != layer.config.tensor_model_parallel_size:
                 vars(factor).update(_tags_in_an_experts_own_group(layer, is_split=dim is not None))
             layer.register_parameter(name, factor)
-        self.tensors = [
-            AddOnTensor(name, dim, name, linear.is_gated, is_stacked=False)
-            for name, dim in split_dims(linear.is_column).items()
-        ]
+        self.tensors = [AddOnTensor(name, dim, name, linear.is_gated, is_stacked=False) for name, dim in dims.items()]
         attach(linear, adapter=self)
 
     def remove(self) -> None:
@@ -113,9 +106,8 @@ class Adapter(AddOn):
             factors.append((stacked * self.options.scale if name == "lora_B" else stacked).to(dtype).mT.unbind())
 
         def update(x: Tensor, chosen: slice, groups: Groups) -> Tensor:
-            return grouped_linear(
-                grouped_linear(self._dropout(x), factors[0][chosen], groups), factors[1][chosen], groups
-            )
+            low_rank = grouped_linear(self._dropout(x), factors[0][chosen], groups)
+            return grouped_linear(low_rank, factors[1][chosen], groups)
 
         return update
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from mc2.core.errors import Mc2ValueError
 from mc2.core.files import check_writable, replacing, user_path
 from mc2.core.log import warn_once
-from mc2.lora import fingerprints
+from mc2.lora.base_check import Fingerprints, fingerprints_from_json
 from mc2.lora.options import Options, checked_options
 
 VERSION, NAME = 2, "adapter.safetensors"
@@ -42,7 +42,7 @@ def check_target(file: Path) -> None:
         raise Mc2ValueError(f"transformers would take {file} for the weights of its folder. Name another path.")
 
 
-def write(file: Path, options: Options, tensors: dict[str, Tensor], base: fingerprints.Fingerprints) -> None:
+def write(file: Path, options: Options, tensors: dict[str, Tensor], base: Fingerprints) -> None:
     if key := first_not_finite(tensors):
         raise Mc2ValueError(f"{key} holds NaN or infinity, so {file} was not written. Training has diverged.")
     config = {"version": VERSION, **dataclasses.asdict(options), "sha256": checksum(options, tensors), "base": base}
@@ -78,9 +78,9 @@ def read(file: Path) -> tuple[Options, dict[str, Tensor]]:
     return options, {key.replace("_orig_mod.", ""): tensor for key, tensor in tensors.items()}
 
 
-def base_of(file: Path) -> fingerprints.Fingerprints:
+def base_of(file: Path) -> Fingerprints:
     """Of a file that ``read`` accepts. An older one has none."""
-    return fingerprints.from_json(json.loads(metadata_of(file)[_CONFIG_KEY]).get("base", {}))
+    return fingerprints_from_json(json.loads(metadata_of(file)[_CONFIG_KEY]).get("base", {}))
 
 
 def metadata_of(file: Path) -> dict[str, str]:

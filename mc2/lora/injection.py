@@ -11,8 +11,9 @@ from mc2.core.errors import Mc2ValueError
 from mc2.core.log import global_rank, logger, warn_once
 from mc2.layers.hosts import mindspeed
 from mc2.layers.model_layers import AnyModel, Linear, Model, chunks_of, parallel_linears, usable_linears
+from mc2.layers.run import addons_of
 from mc2.lora import copies, recompute
-from mc2.lora.adapter import Adapter, adapter_of, whole_shapes
+from mc2.lora.adapter import Adapter, whole_shapes
 from mc2.lora.options import Options, checked_options
 from mc2.lora.ranks import failing_together, from_all, holds_every_layer
 
@@ -108,7 +109,7 @@ def attach(model: Model, linears: list[Linear], options: Options, seed: int = 0)
 
 
 def adapters_of(model: Model) -> list[tuple[Linear, Adapter]]:
-    return [(linear, adapter) for linear in parallel_linears(model) if (adapter := adapter_of(linear))]
+    return [(linear, adapter) for linear in parallel_linears(model) if (adapter := addons_of(linear.layer).adapter)]
 
 
 @torch.no_grad()

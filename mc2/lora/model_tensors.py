@@ -38,6 +38,17 @@ class ModelTensor(NamedTuple):
         return self.tensor.requires_grad or was_trained or self.key.endswith(FACTORS)
 
     @property
+    def shard(self) -> int:
+        """This rank's number among those that split the tensor."""
+        return 0 if self.dim is None else self.group.rank()
+
+    @property
+    def has_unknown_split(self) -> bool:
+        """Whether its own module splits it over ranks, as grouped experts do."""
+        is_split = getattr(self.tensor, "tensor_model_parallel", False) or not getattr(self.tensor, "allreduce", True)
+        return is_split and self.dim is None and self.linear is None
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """Of the whole tensor."""
         return tuple(size * self.group.size() if i == self.dim else size for i, size in enumerate(self.tensor.shape))

@@ -14,16 +14,18 @@ from mc2.core import collectives, devices
 from mc2.core.errors import Mc2ValueError
 from mc2.core.log import logger, warn_once
 from mc2.layers.experts.expert_linears import ExpertLinear
-from mc2.layers.model_layers import AnyModel, Linear, Model, group_of
-from mc2.lora import adapter_file, base_check, copies, fingerprints
+from mc2.layers.model_layers import AnyModel, Linear, Model
+from mc2.lora import adapter_file, base_check, copies
 from mc2.lora.adapter import whole_shapes
-from mc2.lora.fingerprints import Fingerprints
+from mc2.lora.base_check import Fingerprints
 from mc2.lora.injection import adapters_of, attach, candidates_in, select
 from mc2.lora.model_tensors import FACTORS, ModelTensor, fitted, model_tensors
 from mc2.lora.options import Options
 from mc2.lora.ranks import failing_together, from_all, on_rank_0
 
-_MEND = "Load it into the base model that it was trained on"
+Contents = tuple[Options, dict[str, Tensor], Fingerprints]
+"""What an adapter file holds."""
+_FIX = "Load it into the base model that it was trained on"
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
@@ -35,12 +37,12 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
 
 
 @torch.no_grad()
-def gathered(model: Model) -> tuple[Options, dict[str, Tensor], Fingerprints]:
-    """What an adapter file holds. Only rank 0 gets the tensors."""
+def gathered(model: Model) -> Contents:
+    """Call it on every rank. Only rank 0 gets the tensors."""
     options = _shared_options(model)
     copies.finish_parameter_gather(model)
     keys = from_all(list(mine := _whole_tensors(model)))
-    return options, _collect_on_rank_0(mine, keys), fingerprints.of_model(model, without=set().union(*keys))
+    return options, _collect_on_rank_0(mine, keys), base_check.fingerprints(model, without=set().union(*keys))
 
 
 def load(model: AnyModel, path: str | os.PathLike[str], *, check_base: bool = True) -> AnyModel:
@@ -48,26 +50,24 @@ def load(model: AnyModel, path: str | os.PathLike[str], *, check_base: bool = Tr
 
     After an error the model is unchanged. ``check_base=False`` accepts other base weights of the same shapes.
     """
-    return put(model, adapter_file.locate(path), adapter_file.read, adapter_file.base_of, check_base)
+    file = adapter_file.locate(path)
+
+    def read() -> Contents:
+        return *adapter_file.read(file), adapter_file.base_of(file) if check_base else {}
+
+    return put(model, file, read, check_base)
 
 
 @torch.no_grad()
-def put(
-    model: AnyModel,
-    file: Path,
-    read: Callable[[Path], tuple[Options, dict[str, Tensor]]],
-    base_of: Callable[[Path], Fingerprints],
-    check_base: bool,
-) -> AnyModel:
-    """``load``, for a file of any format that ``read`` turns into ours."""
+def put(model: AnyModel, file: Path, read: Callable[[], Contents], check_base: bool) -> AnyModel:
+    """``load``, for a file of any format. ``read`` gives no fingerprints if ``check_base`` is off."""
     linears = [linear for linear, _ in adapters_of(model)]
-    is_bare = not any(from_all(bool(linears)))
+    adds_adapters = not any(from_all(bool(linears)))
     skipped: list[Linear] = []
     copies.finish_parameter_gather(model)
     with failing_together():
-        options, tensors = read(file)
-        base = base_of(file) if check_base else {}
-        linears = select(candidates_in(model), options.targets) if is_bare else linears
+        options, tensors, base = read()
+        linears = select(candidates_in(model), options.targets) if adds_adapters else linears
         if not any(".local_experts." in key for key in tensors):  # mc2 used to skip grouped experts
             skipped = [linear for linear in linears if isinstance(linear.layer, ExpertLinear)]
             linears = [linear for linear in linears if not isinstance(linear.layer, ExpertLinear)]
@@ -77,30 +77,32 @@ def put(
         for entry in model_tensors(model):
             _check_tensor(entry, tensors, file)
         if check_base:
-            base_check.check(linears, options, tensors, file)
+            base_check.compare_samples(base_check.samples(linears), options, tensors, file)
     if len(set(from_all(adapter_file.checksum(options, tensors)))) > 1:
         raise Mc2ValueError(f"the ranks read different adapters from {file}. Copy the same one to every host.")
     if extra := set(tensors).difference(*from_all(list(known & tensors.keys()))):
         raise Mc2ValueError(
             f"{file} also adapts {min(extra).removesuffix('.base_sample')}, which this model lacks or has no "
-            f"adapter on. {_MEND}, with no other adapters."
+            f"adapter on. {_FIX}, with no other adapters."
         )
     if all(from_all(bool(base))):
-        mine = fingerprints.of_model(model, without=set(tensors))
+        mine = base_check.fingerprints(model, without=set(tensors))
         if key := min((key for key in base.keys() & mine.keys() if base[key].contradicts(mine[key])), default=None):
             warn_once(f"{file} was trained on a base with another {key}, so this is not quite the trained model.")
 
-    if is_bare:
+    if adds_adapters:
         with failing_together():
             attach(model, linears, options)
-    zeroed = [] if is_bare else [linear.layer.lora_B.zero_() for linear in skipped]
+    zeroed = [] if adds_adapters else [linear.layer.lora_B.zero_() for linear in skipped]
     for _, adapter in adapters_of(model):
         adapter.options = options
     changed = [entry for entry in model_tensors(model) if entry.key in tensors]
     for entry in changed:
         entry.assign(tensors[entry.key])
         if isinstance(entry.tensor, torch.nn.Parameter):
-            vars(entry.tensor.requires_grad_(is_bare or entry.tensor.requires_grad))["mc2_from_adapter_file"] = True
+            vars(entry.tensor.requires_grad_(adds_adapters or entry.tensor.requires_grad))["mc2_from_adapter_file"] = (
+                True
+            )
     copies.refresh_master_weights([entry.tensor for entry in changed] + zeroed)
     return model
 
@@ -117,8 +119,8 @@ def _shared_options(model: Model) -> Options:
 
 def _whole_tensors(model: Model) -> dict[str, Tensor]:
     """What this rank, as the first of a tensor-parallel group, can give to the file."""
-    leads = [linear for linear, _ in adapters_of(model) if group_of(linear.layer).rank() == 0]
-    tensors = {f"{linear.name}.base_sample": base_check.sample(linear) for linear in leads}
+    samples = base_check.samples([linear for linear, _ in adapters_of(model)])
+    tensors = {f"{sample.name}.base_sample": sample.values for sample in samples}
     drifted, left_out = [], []
     for entry in model_tensors(model):
         if not entry.is_trained:
@@ -160,12 +162,12 @@ def _check_layer(linear: Linear, options: Options, tensors: dict[str, Tensor], f
     """The layer's keys in the file, or an error."""
     if (rank := len(getattr(linear.layer, "lora_A", range(options.rank)))) != options.rank:
         raise Mc2ValueError(
-            f"{file} has rank {options.rank}, and the model's adapters have rank {rank}. {_MEND}, bare."
+            f"{file} has rank {options.rank}, and the model's adapters have rank {rank}. {_FIX}, with no adapters."
         )
     shapes = {**whole_shapes(linear, options.rank), "base_sample": tuple(base_check.sample(linear).shape)}
     for name, shape in shapes.items():
         if f"{linear.name}.{name}" not in tensors:
-            raise Mc2ValueError(f"{file} has no {name} for the model's {linear.name}. {_MEND}.")
+            raise Mc2ValueError(f"{file} has no {name} for the model's {linear.name}. {_FIX}.")
         _check_shape(f"{linear.name}.{name}", shape, tensors, file)
     return {f"{linear.name}.{name}" for name in shapes}
 
@@ -176,11 +178,9 @@ def _check_tensor(entry: ModelTensor, tensors: dict[str, Tensor], file: Path) ->
         if entry.tensor.itemsize == 1:
             raise Mc2ValueError(f"{file} has a trained {entry.key}, and the model's is quantized. Load, then quantize.")
     elif hasattr(entry.tensor, "mc2_from_adapter_file") and not entry.key.endswith(FACTORS):
-        raise Mc2ValueError(
-            f"the model's {entry.key} came from another adapter, and {file} would not undo it. {_MEND}."
-        )
+        raise Mc2ValueError(f"the model's {entry.key} came from another adapter, and {file} would not undo it. {_FIX}.")
 
 
 def _check_shape(key: str, shape: tuple[int, ...], tensors: dict[str, Tensor], file: Path) -> None:
     if fitted(key, tensors[key], shape).shape != shape:
-        raise Mc2ValueError(f"{file} has {key} as {tuple(tensors[key].shape)}; the model needs {shape}. {_MEND}.")
+        raise Mc2ValueError(f"{file} has {key} as {tuple(tensors[key].shape)}; the model needs {shape}. {_FIX}.")

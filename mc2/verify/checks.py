@@ -10,7 +10,7 @@ from torch import Tensor
 
 import mc2
 from mc2.backends.ascend.limits import LEAST_K
-from mc2.bench import gpt, moe
+from mc2.bench import gpt
 from mc2.core import collectives
 from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, GATHER, SCATTER
 
@@ -160,7 +160,7 @@ def _experts(setup: Setup) -> Iterator[Trial]:
     is_large = setup.device.type == "npu" and gpt.tensor_parallel_group().size() >= 8
     # The vendor's operators need 2 MB between each two of 8 ranks or more.
     width, length = (setup.hidden, 4 * setup.length) if is_large else (LEAST_K, setup.length)
-    layer = moe.build_layer(moe.config_for(setup.hidden, width, 2, setup.dtype), setup.device)
+    layer = gpt.build_moe_layer(gpt.moe_config(setup.hidden, width, 2, setup.dtype), setup.device)
     x, grad = (_exact_in_int8(setup)(2, length, BATCH, setup.hidden)).unbind()
 
     def run() -> Results:

@@ -52,17 +52,20 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path):
 
 
 @pytest.mark.slow
-def test_each_further_case_has_its_own_yardstick():
-    result = succeeded(run([*QUICK, "--cases", "lora", "all-reduce", "uneven", "quantized", "fp8", "moe"]))
+def test_each_further_case_has_its_own_baseline():
+    result = succeeded(run([*QUICK, "--cases", "lora", "all-reduce", "uneven", "quantized", "fp8", "moe", "loss"]))
+    titles = re.findall(r"^\[\d+/\d+\] (.+):", result.stdout, re.MULTILINE)
+    assert "output layer and loss, frozen" in titles
+    assert titles[-2:] == ["all_gather_matmul, int8", "all_gather_matmul, fp8"]  # no 16-bit case gets their group
     assert "MoE layer, one expert a rank" in result.stdout
     assert "matmul_all_reduce: 32x16x8" in result.stdout
-    for yardstick, cases in {
+    for baseline, cases in {
         "mc2, no adapter": 3,
         "mc2, padded": 2,
         "16-bit transfer alone": 2,
         "mc2, full precision": 1,
     }.items():
-        assert result.stdout.count(f'x the speed of "{yardstick}"') == cases
+        assert result.stdout.count(f'x the speed of "{baseline}"') == cases
 
 
 def test_each_case_reaches_its_operator_on_an_a2(tmp_path):
@@ -203,10 +206,10 @@ def test_a_named_models_linears():
 
 def test_efficiency_is_measured_against_the_serial_pair_not_against_stock():
     times = {"GEMM alone": 100, "stock": 300, "serial": 200, "mc2": 120, "mc2, padded": 180}
-    contenders = {name: {"median_ms": ms} for name, ms in times.items()}
-    results.add_ratios(contenders)
-    assert contenders["mc2"] == {"median_ms": 120, "speedup": 2.5, "overlap_efficiency": 0.8}
-    assert contenders["mc2, padded"]["mc2_speedup"] == 1.5
+    variants = {name: {"median_ms": ms} for name, ms in times.items()}
+    results.add_ratios(variants)
+    assert variants["mc2"] == {"median_ms": 120, "speedup": 2.5, "overlap_efficiency": 0.8}
+    assert variants["mc2, padded"]["mc2_speedup"] == 1.5
 
 
 @on_ranks(1, cpu_only=True)

@@ -4,7 +4,7 @@ import pytest
 
 import mc2
 from mc2.layers.model_layers import parallel_linears, shard_of
-from mc2.lora import fingerprints
+from mc2.lora import base_check
 from tests.support import adapters, models, moe
 from tests.support.pool import on_ranks
 
@@ -23,7 +23,7 @@ def test_each_linear_fits_its_whole_weight_and_no_other(kind, bits):
                 whole = adapters.seeded(linear.name, (linear.layer.output_size, linear.layer.input_size))
                 linear.layer.weight.copy_(shard_of(whole, int(not linear.is_column), linear))
                 wholes[f"{linear.name}.weight"] = whole
-        found = fingerprints.of_model(mc2.quantize(model, bits) if bits else model, without=set())
+        found = base_check.fingerprints(mc2.quantize(model, bits) if bits else model, without=set())
         assert sum(".local_experts." in key for key in found) == 16
         for key, whole in wholes.items():
             assert found[key].fits(list(whole.chunk(2))), key
