@@ -28,11 +28,11 @@ def main() -> None:
         model = mc2.hf.load(args.model, params_dtype=torch.float32).requires_grad_(False)
         return math.exp(texts.mean_loss(mc2.quantize(model, kind) if kind else model, held_out))
 
-    wide = perplexity(None)
-    ranks.say(f"fp32: perplexity {wide:.3f} on {texts.count(held_out)} tokens")
+    full = perplexity(None)
+    ranks.say(f"fp32: perplexity {full:.3f} on {texts.count(held_out)} tokens")
     for kind in ("int8", "fp8"):
-        narrow = perplexity(kind)
-        ranks.say(f"{kind}: perplexity {narrow:.3f} ({narrow / wide - 1:+.2%})")
+        quantized = perplexity(kind)
+        ranks.say(f"{kind}: perplexity {quantized:.3f} ({quantized / full - 1:+.2%})")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def run(main: Callable[[], None]) -> None:
     warnings.filterwarnings("ignore", module="megatron")  # that Apex and TransformerEngine are absent
     try:
         main()
-    except (OSError, ValueError) as error:  # mc2's and the Hub's, which say what to mend
+    except (OSError, ValueError) as error:  # mc2's and the Hub's, which say what to fix
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(130)

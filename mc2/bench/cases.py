@@ -149,10 +149,10 @@ class Cases:
 
     def lora(self, kind: str, shape: Shape) -> list[Variant]:
         """Forward and backward of a frozen layer, or pair, with adapters. Stock has them over Megatron's layers."""
-        bare = self._forward_and_backward(self._layer(kind, shape).requires_grad_(False), kind, shape)
+        plain = self._forward_and_backward(self._layer(kind, shape).requires_grad_(False), kind, shape)
         layer = mc2.lora.inject(self._layer(kind, shape), LORA_RANK, targets="*")
         run = self._forward_and_backward(layer, kind, shape)
-        return [Variant(STOCK, run), Variant(f"{MC2}, no adapter", bare, fused), Variant(MC2, run, fused)]
+        return [Variant(STOCK, run), Variant(f"{MC2}, no adapter", plain, fused), Variant(MC2, run, fused)]
 
     def step(self, model: Model, frozen: bool) -> list[Variant]:
         """Forward, backward and an SGD update of a two-layer GPT."""
@@ -216,7 +216,7 @@ class Cases:
         return lambda: _backward(layer(x)[0], grad, x, layer)
 
     def _transfers(self, transfers: list[tuple[str, int]], rows: int) -> list[Variant]:
-        """The bare transfers, by each means."""
+        """The transfers alone, done in each possible way."""
         whole = self._random(rows, transfers[0][1])
         sent = [whole[: rows // self._world] if op == GATHER else whole for op, _ in transfers]
 
@@ -224,16 +224,16 @@ class Cases:
             for way, tensor in zip(ways, sent, strict=True):
                 way(tensor)
 
-        by_means = zip(*(self._ways(op, rows, width) for op, width in transfers), strict=True)
-        return [Variant(TRANSFER, partial(run, ways)) for ways in by_means]
+        by_way = zip(*(self._ways(op, rows, width) for op, width in transfers), strict=True)
+        return [Variant(TRANSFER, partial(run, ways)) for ways in by_way]
 
     def _ways(self, op: str, rows: int, width: int) -> list[Callable[[Tensor], Tensor]]:
         shards = (rows // self._world,) * self._world
         call = SharedCall(
             op=op, shards=shards, k=width, n=width, dtype=self._dtype, device=self._device, group=self._group
         )
-        means = [exchange.COLLECTIVES, exchange.ALL_TO_ALL, *[exchange.SENDS] * schedules.can_send_directly(call)]
-        return [partial(lambda by, x: pipelined.start(call, exchange.Exchange(call, by), x)(), by) for by in means]
+        kinds = [exchange.COLLECTIVES, exchange.ALL_TO_ALL, *[exchange.SENDS] * schedules.can_send_directly(call)]
+        return [partial(lambda by, x: pipelined.start(call, exchange.Exchange(call, by), x)(), by) for by in kinds]
 
     def _input(self, kind: str, shape: Shape) -> Tensor:
         return self._random(shape.rows // (1 if kind == "row" else self._world), shape.k)

@@ -1,4 +1,4 @@
-"""Telling the benchmark's own files from others, so that it replaces no other."""
+"""Recognizing the files that the benchmark wrote, so that it replaces only those."""
 
 import json
 import re
@@ -32,7 +32,7 @@ def is_our_json(path: Path) -> bool:
 
 
 def is_our_chart(path: Path) -> bool:
-    """A chart has no mark of mc2's. But matplotlib signs it, and every chart has bars in two of our own colours."""
+    """A chart has no mark of mc2's. But it has matplotlib's, and every chart has bars in two of our own colours."""
     from matplotlib.colors import to_rgb
     from PIL import Image  # which matplotlib requires
 

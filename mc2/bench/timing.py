@@ -1,4 +1,4 @@
-"""Times a case's variants in turn, so that a drift in the machine's speed falls on all alike."""
+"""Times a case's variants in turn, so that a change in the machine's speed affects them all equally."""
 
 import gc
 import math
@@ -16,12 +16,12 @@ from mc2.bench.memory import measure_memory
 from mc2.core import collectives, devices
 
 STOCK = "stock"  # the variant that runs Megatron's own code, which mc2's report does not see
-# A sample repeats a short call for about this long, so that lining the ranks up does not swamp it.
+# A sample repeats a short call for about this long, so that synchronizing the ranks costs little beside it.
 _SAMPLE_SECONDS = 0.03
 
 
 class Variant(NamedTuple):
-    """Variants that share a name are ways to do one thing, and the fastest stands for them."""
+    """Variants that share a name are ways to do one thing, and only the fastest is reported."""
 
     name: str
     run: Callable[[], object]
@@ -33,7 +33,7 @@ def compare(
 ) -> dict[str, dict[str, Any]]:
     """For each name: the median and quartiles of the slowest rank's time, the memory, and the path taken."""
     gc.collect()
-    gc.freeze()  # a collection that walks all of torch would land in someone's sample
+    gc.freeze()  # a garbage collection over all of torch would slow one sample down
     calls, memory, taken = [], [], []
     for variant in variants:
         with variant.setting():

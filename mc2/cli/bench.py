@@ -32,7 +32,7 @@ from mc2.core.log import logger
 _GROUPS = ("ops", "layers", "step", "lora", "all-reduce", "uneven", "quantized", "loss", "moe", "fp8")
 
 Planned = tuple[str, str, Callable[[], list[Variant]]]
-"""A case's name, its shape, and how to build it. Cases are built one at a time, to spare memory."""
+"""A case's name, its shape, and how to build it. Cases are built one at a time, to save memory."""
 
 
 def main(argv: list[str]) -> int:

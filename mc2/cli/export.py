@@ -51,17 +51,17 @@ def _export(adapter: Path, base: str, folder: Path, merge: bool, check_base: boo
     target = folders.Target(folder, writer.KIND, [adapter, checkpoint.folder])
     options, tensors = contents or from_peft.read(adapter, checkpoint)
     has_samples, fingerprints = from_peft.base_of(adapter) if is_pefts else (True, adapter_file.base_of(file))
-    unfused = trained.unfused(options, tensors, fingerprints, checkpoint)
+    converted = trained.in_their_names(options, tensors, fingerprints, checkpoint)
     if merge:
         _ = checkpoint.places  # so that a base that cannot be used is refused before the folder is made
     if not has_samples:
-        unfused.samples.clear()  # they were just taken from this base, so they prove nothing
+        converted.samples.clear()  # they were just taken from this base, so they prove nothing
         if check_base:
             print(from_peft.unchecked(adapter, checkpoint), file=sys.stderr)
     elif check_base:
         print(f"checking it against {base}", file=sys.stderr)
-        trained.check_base(tensors, unfused, checkpoint, adapter)
+        trained.check_base(tensors, converted, checkpoint, adapter)
         if not fingerprints:
             print("an older mc2 saved it, so that check cannot tell a light fine-tune from its base", file=sys.stderr)
-    writer.write(unfused, checkpoint, target, adapter)
+    writer.write(converted, checkpoint, target, adapter)
     print(f"wrote a {writer.KIND.name} to {folder}")

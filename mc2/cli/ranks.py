@@ -1,4 +1,4 @@
-"""Starts a command's ranks, or joins torchrun's. After a failure or Ctrl-C it leaves no process, and one cause."""
+"""Starts a command's ranks, or joins torchrun's. After a failure or Ctrl-C it ends them all, and prints one cause."""
 
 import argparse
 import contextlib
@@ -64,7 +64,7 @@ def launch(command: list[str], args: argparse.Namespace, rank_main: RankMain) ->
     """Run ``rank_main`` on every rank. Each rank that is started here runs ``python -m mc2 <command>`` again."""
     try:
         if is_rank():
-            return _be_a_rank(command[0], args, rank_main)
+            return _run_as_rank(command[0], args, rank_main)
         device_type, count = _choose_devices(args.device, args.ranks)
         with tempfile.TemporaryDirectory(prefix="mc2-") as workdir:
             return _supervise(command, device_type, count, Path(workdir))
@@ -122,23 +122,23 @@ def _explain(name: str, statuses: list[int | None], workdir: Path) -> int:
     if killed:
         rank, status = killed[0]
         hint = " The machine may be out of memory: try smaller sizes." if status == -signal.SIGKILL else ""
-        cause = f"rank {rank} was killed by {signal.Signals(-status).name}.{hint}\n{_last_words(workdir, rank)}"
+        cause = f"rank {rank} was killed by {signal.Signals(-status).name}.{hint}\n{_end_of_log(workdir, rank)}"
     elif errors:
         cause = errors[0].read_text()
     elif (workdir / "finished").exists():
         return 1  # a verdict, which rank 0 has printed
     else:
         rank = next(rank for rank, status in enumerate(statuses) if status)
-        cause = f"rank {rank} exited with status {statuses[rank]}.\n{_last_words(workdir, rank)}"
+        cause = f"rank {rank} exited with status {statuses[rank]}.\n{_end_of_log(workdir, rank)}"
     print(f"mc2 {name}: {cause.rstrip()}", file=sys.stderr)
     return 1
 
 
-def _last_words(workdir: Path, rank: int) -> str:
+def _end_of_log(workdir: Path, rank: int) -> str:
     return (workdir / f"{rank}.log").read_text(errors="replace")[-2000:]
 
 
-def _be_a_rank(name: str, args: argparse.Namespace, rank_main: RankMain) -> NoReturn:
+def _run_as_rank(name: str, args: argparse.Namespace, rank_main: RankMain) -> NoReturn:
     rank, workdir = int(os.environ["RANK"]), os.environ.get(_WORKDIR)
     if workdir:
         threading.Thread(target=_die_with_parent, daemon=True).start()
@@ -150,7 +150,7 @@ def _be_a_rank(name: str, args: argparse.Namespace, rank_main: RankMain) -> NoRe
             Path(workdir, "finished").touch()
         dist.destroy_process_group()
     except Exception as error:
-        # mc2's own errors name the cause and the mend. Any other needs its traceback.
+        # mc2's own errors name the cause and the fix. Any other needs its traceback.
         cause = f"rank {rank} failed: {error if isinstance(error, Mc2Error) else traceback.format_exc()}"
         if workdir:
             Path(workdir, f"{time.monotonic_ns():020}.error").write_text(cause)
@@ -159,7 +159,7 @@ def _be_a_rank(name: str, args: argparse.Namespace, rank_main: RankMain) -> NoRe
         status = 1
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(status)  # a normal exit can wait for ever on a transfer that a dead peer left open
+    os._exit(status)  # a normal exit can wait forever on a transfer that a dead peer left open
 
 
 def _die_with_parent() -> None:
@@ -173,7 +173,7 @@ def _join(args: argparse.Namespace, workdir: str | None) -> torch.device:
         raise Mc2ValueError(f"torchrun started {world} ranks, but --ranks is {args.ranks}. Drop --ranks.")
     on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", world))
     device_type = os.environ.get(_DEVICE) or _choose_devices(args.device, on_this_machine)[0]
-    # Megatron warns at length about Apex and TransformerEngine, which these commands do not need.
+    # Megatron prints long warnings about Apex and TransformerEngine, which these commands do not need.
     warnings.simplefilter("ignore")
     logging.getLogger("megatron").setLevel(logging.ERROR)
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
@@ -203,7 +203,7 @@ def _load_mindspeed() -> None:
     except Exception as error:
         raise Mc2RuntimeError(
             f"MindSpeed is installed, but its adaptor did not load:\n{traceback.format_exc()}"
-            "Use the MindSpeed branch that goes with your Megatron, or add --no-mindspeed if your job does without it."
+            "Use the MindSpeed branch that goes with your Megatron, or add --no-mindspeed if your job does not use it."
         ) from error
     finally:
         sys.argv = arguments

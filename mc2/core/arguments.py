@@ -47,8 +47,8 @@ def _parse_strictly(
     for word, following in zip(words, [*words[1:], ""], strict=False):
         flag, _, value = word.partition("=")
         if flag in ours and ours[flag].nargs == 0 and (value or following).lower() in ("false", "off", "no", "0"):
-            mend = f"write --no-{flag[2:]}" if f"--no-{flag[2:]}" in ours else "leave it out"
-            parser.error(f"{flag} takes no value. For the opposite, {mend}.")
+            fix = f"write --no-{flag[2:]}" if f"--no-{flag[2:]}" in ours else "leave it out"
+            parser.error(f"{flag} takes no value. For the opposite, {fix}.")
     namespace, rest = parse(words, namespace)
     for flag in (word.partition("=")[0] for word in rest if _MEANT_FOR_MC2.match(word)):
         if flag in ours:
@@ -59,7 +59,7 @@ def _parse_strictly(
 
 
 def _with_targets_joined(words: Sequence[str]) -> list[str]:
-    """Targets may stand apart. ``nargs="+"`` would also swallow a script or another positional argument."""
+    """Targets may be separate words. ``nargs="+"`` would also take a script or another positional argument."""
     flag, joined = flag_of("lora_targets"), ["", ""]
     for word in words:
         follows_target = joined[-2] == flag or joined[-1].startswith(flag + "=")
@@ -71,7 +71,7 @@ def _with_targets_joined(words: Sequence[str]) -> list[str]:
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, names: tuple[str, ...] | None = None) -> None:
-    """Add a flag for each named setting, or for all. An absent flag gives None, which leaves its setting alone."""
+    """Add a flag for each named setting, or for all. An absent flag gives None, which does not change its setting."""
     group = parser.add_argument_group("mc2 settings")
     for field in dataclasses.fields(Settings):
         if names is not None and field.name not in names:
@@ -92,7 +92,7 @@ def settings_from(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def flags_from(args: argparse.Namespace) -> list[str]:
-    """mc2's flags, as they would parse to ``args`` again."""
+    """The mc2 flags that would give ``args`` again."""
     words = [USE_FLAG] * args.use_mc2
     for name, value in settings_from(args).items():
         flag = flag_of(name)

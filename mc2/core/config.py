@@ -16,7 +16,7 @@ from mc2.core.log import global_rank
 
 
 class Kind(NamedTuple):
-    """The values that a setting takes, and how a flag spells them."""
+    """The values that a setting takes, and how a flag gives them."""
 
     expects: str
     accepts: Callable[[Any], bool]
@@ -54,7 +54,7 @@ def _setting(default: Any, kind: Kind, meaning: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """An unchanging snapshot, so that a backward pass can follow the settings of its forward."""
+    """An immutable snapshot, so that a backward pass can follow the settings of its forward."""
 
     backend: str = _setting(
         "auto",
@@ -152,7 +152,7 @@ class Settings:
 
 
 def _check_output(name: str, given: str | os.PathLike[str]) -> None:
-    """These paths are first written in mid-job, so a mistake must show when they are set."""
+    """These paths are first written late in a job, so they are checked when they are set."""
     path = files.user_path(given)
     try:
         files.check_writable(trace_file(path) if name == "profile" else path)
@@ -177,7 +177,9 @@ class TurboConfig:
 
     _settings: Settings
     _as_text: str  # what a compiled graph holds
-    _layers: dict[object, tuple[int | None, dict[str, Any]]]  # the lasting changes, then each block's thread and own
+    _layers: dict[
+        object, tuple[int | None, dict[str, Any]]
+    ]  # the permanent changes, then each block's thread and changes
 
     def __init__(self) -> None:
         vars(self)["_layers"] = {None: (None, {})}

@@ -1,4 +1,4 @@
-"""Paths as people type them, and writing a file so that readers see all of it or none."""
+"""Paths from users, and atomic writes: a reader sees the whole new file or the old one."""
 
 import fcntl
 import os
@@ -23,7 +23,7 @@ def check_regular(path: Path) -> None:
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Raise OSError if ``replacing(path)`` is bound to fail. It creates nothing, so call it before long work."""
+    """Raise OSError if ``replacing(path)`` is sure to fail. It creates nothing, so call it before long work."""
     check_regular(path := user_path(path))
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(f"{path} is read-only. Make it writable, or name another file.")
@@ -49,16 +49,16 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 @contextmanager
 def drafting(target: Path, alone: bool = False) -> Iterator[Path]:
-    """Yield an empty folder beside ``target``, and remove those that killed writers of ``target`` left.
+    """Yield an empty folder beside ``target``. First remove such folders that a killed process left behind.
 
-    ``alone`` raises OSError if another writer is still at work.
+    ``alone`` raises OSError if another process is still writing ``target``.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".mc2-{zlib.crc32(os.fsencode(target.name)):08x}-"
     own = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
     try:
         with (own / "new").open("wb") as lock:
-            with suppress(OSError):  # on a file system without locks, no writer can be proved dead
+            with suppress(OSError):  # on a file system without locks, no other writer's folder is removed
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 (own / "new").rename(own / "lock")  # only now, so that a free lock always means a dead writer
             others = [x.parent for x in target.parent.glob(f"{prefix}*/lock") if x.parent != own]
@@ -71,7 +71,7 @@ def drafting(target: Path, alone: bool = False) -> Iterator[Path]:
 
 
 def _remove_unless_live(folder: Path) -> bool:
-    """Whether its writer is live. The system frees a lock however its process ends."""
+    """Returns whether its writer still runs. The system frees a lock when the process ends, in any way."""
     try:
         with (folder / "lock").open("r+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -82,7 +82,7 @@ def _remove_unless_live(folder: Path) -> bool:
 
 
 def _remove(folder: Path) -> None:
-    shutil.rmtree(folder / "drafts", ignore_errors=True)  # before the lock, in case this is cut off too
+    shutil.rmtree(folder / "drafts", ignore_errors=True)  # before the lock, in case this process is killed too
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -90,7 +90,7 @@ def put_in_place(draft: Path, target: Path) -> None:
     """The draft gets the name, mode and owner of ``target``. Another hard link to that keeps the old content."""
     with draft.open("rb") as written:
         os.fsync(written.fileno())
-    with suppress(OSError):  # the file is new, or the file system has no modes, or it is not ours to give away
+    with suppress(OSError):  # the file is new, or the file system has no modes, or we may not change its owner
         shutil.copymode(target, draft)
         os.chown(draft, -1, target.stat().st_gid)
         os.chown(draft, target.stat().st_uid, -1)

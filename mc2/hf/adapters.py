@@ -29,10 +29,10 @@ def save_adapter(model: Model, folder: str | os.PathLike[str], *, check_base: bo
         require("peft")
     target = on_rank_0(lambda: folders.Target(user_path(folder), to_peft.KIND, [checkpoint.folder]))
     options, tensors, base = storage.gathered(model)
-    unfused = on_rank_0(lambda: trained.unfused(options, tensors, base, checkpoint))
+    contents = on_rank_0(lambda: trained.in_their_names(options, tensors, base, checkpoint))
     if check_base:
         _check_base(base, checkpoint)
-    on_rank_0(lambda: to_peft.write(unfused, checkpoint, target))
+    on_rank_0(lambda: to_peft.write(contents, checkpoint, target))
 
 
 def _check_base(base: Fingerprints, checkpoint: Checkpoint) -> None:
@@ -56,11 +56,11 @@ def _check_base(base: Fingerprints, checkpoint: Checkpoint) -> None:
 def load_adapter(model: AnyModel, folder: str | os.PathLike[str], *, check_base: bool = True) -> AnyModel:
     """Read a peft adapter, from a folder or the Hub, as ``mc2.lora.load`` reads mc2's. Call it on every rank.
 
-    A model without adapters gets them, as wide as it takes: a fused layer holds each distinct ``A`` of its parts.
+    A model without adapters gets them. Their rank may exceed peft's: linear_qkv holds the ``A`` of q, k and v.
     """
     checkpoint = _checkpoint_of(model)
     in_a_linear = [entry.key for entry in model_tensors(model) if entry.key.endswith(".layer_norm_weight")]
-    spelling = {".".join(in_local_spec(key)): key for keys in from_all(in_a_linear) for key in keys}
+    own_names = {".".join(in_local_spec(key)): key for keys in from_all(in_a_linear) for key in keys}
 
     def read() -> storage.Contents:
         with cannot_use(f"the adapter {folder}"):
@@ -70,13 +70,13 @@ def load_adapter(model: AnyModel, folder: str | os.PathLike[str], *, check_base:
             if adapter.options.rank != options.rank:
                 raise Mc2ValueError(
                     f"{folder} needs adapters of rank {options.rank}, and the model's have rank "
-                    f"{adapter.options.rank}. Megatron fuses q, k and v, and gate and up, so separate A factors for "
+                    f"{adapter.options.rank}. Megatron joins q, k and v, and gate and up, so separate A factors for "
                     "them add up. Load it into a model without adapters, or inject that rank."
                 )
         has_samples, base = from_peft.base_of(source) if check_base else (True, {})
         if not has_samples:
             warn_once(from_peft.unchecked(source, checkpoint))
-        return options, {spelling.get(key, key): tensor for key, tensor in tensors.items()}, base
+        return options, {own_names.get(key, key): tensor for key, tensor in tensors.items()}, base
 
     return storage.put(model, user_path(folder), read, check_base)
 

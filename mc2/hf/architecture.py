@@ -1,4 +1,4 @@
-"""What a Hugging Face config means in Megatron's terms. Whatever changes the function is honoured or refused here."""
+"""What a Hugging Face config means in Megatron's terms. Each key that changes the model is applied or refused here."""
 
 import dataclasses
 from typing import Any
@@ -21,7 +21,7 @@ class Family:
     expert_linears: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     @property
-    def honoured(self) -> set[str]:
+    def applied(self) -> set[str]:
         return {*_COMMON_KEYS.split(), *self.keys.split()}
 
 
@@ -69,7 +69,7 @@ NEUTRAL = {
     "use_mup": False,
     "window_size": None,
 }
-"""TransformerConfig's fields that would make any of these families another function. A release may lack some."""
+"""TransformerConfig's fields that must keep these values, or the model changes. A release may lack some."""
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 
 
@@ -83,7 +83,7 @@ class Rope:
 
 
 class Architecture:
-    """``config`` and ``gpt`` are the TransformerConfig's fields and GPTModel's arguments that define the function.
+    """``config`` and ``gpt`` are the TransformerConfig's fields and GPTModel's arguments that define the model.
 
     ``training`` has the fields that act only in training, which a user may change. ``gpt["vocab_size"]`` is unpadded.
     """
@@ -149,8 +149,8 @@ class Architecture:
     def _add_experts(self) -> None:
         theirs, is_qwen = self.theirs, self.theirs.model_type == "qwen3_moe"
         experts, top = theirs.num_experts if is_qwen else theirs.num_local_experts, theirs.num_experts_per_tok
-        step, dense = (theirs.decoder_sparse_step, theirs.mlp_only_layers or ()) if is_qwen else (1, ())
-        self.is_sparse = [experts > 0 and i not in dense and (i + 1) % step == 0 for i in range(len(self.is_sparse))]
+        every, dense = (theirs.decoder_sparse_step, theirs.mlp_only_layers or ()) if is_qwen else (1, ())
+        self.is_sparse = [experts > 0 and i not in dense and (i + 1) % every == 0 for i in range(len(self.is_sparse))]
         if not any(self.is_sparse):
             return
         is_normalized = not is_qwen or theirs.norm_topk_prob
@@ -194,17 +194,17 @@ def _family_of(stored: dict[str, Any]) -> Family:
 
 
 def _their_config(stored: dict[str, Any], family: Family) -> Any:
-    """With the family's defaults, from the honoured keys alone, whichever release of transformers saved them."""
+    """transformers' config object, from the applied keys and the family's defaults, whichever release saved them."""
     import transformers
 
     # A later release may give the family an option. A key that it does not declare is one that it ignores.
     declared = transformers.AutoConfig.for_model(stored["model_type"]).to_dict()
-    options = declared.keys() - transformers.PretrainedConfig().to_dict().keys() - family.honoured - _WITHOUT_EFFECT
+    options = declared.keys() - transformers.PretrainedConfig().to_dict().keys() - family.applied - _WITHOUT_EFFECT
     for key in sorted(options & stored.keys()):
         if stored[key] != declared[key]:
             raise _refusal(key, stored[key], f"mc2.hf does not know that option. It loads only {declared[key]!r}")
-    given = {key: stored[key] for key in family.honoured & stored.keys()}
-    # Both releases read release 4's spelling. Among several, the order is release 5's.
+    given = {key: stored[key] for key in family.applied & stored.keys()}
+    # transformers 4 and 5 both read the key names of 4. If several are given, the one that 5 prefers wins.
     rope = given.pop("rope_scaling", None) or given.get("rope_parameters") or {}
     given.pop("rope_parameters", None)
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):

@@ -38,7 +38,7 @@ def load(name_or_folder: str | os.PathLike[str], **config_overrides: Any) -> Any
 
 
 def tensor_parallel_sizes(checkpoint: Checkpoint) -> list[int]:
-    """Those that divide the model on every release of Megatron."""
+    """The sizes that divide the model on every release of Megatron."""
     config = checkpoint.architecture.config
     widths = [config[name] for name in ("num_query_groups", "ffn_hidden_size")]
     return [size for size in range(1, widths[0] + 1) if not any(width % size for width in widths)]
@@ -63,9 +63,9 @@ def _config(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Any:
     for name, size in layout.items():
         if overrides.get(name, size) != size:
             raise Mc2ValueError(f"{name} is {overrides[name]}, and the initialized layout has {size}.")
-    is_wide = overrides.get("bf16" if (stored := checkpoint.dtype) == torch.bfloat16 else "fp16") is False
+    wants_fp32 = overrides.get("bf16" if (stored := checkpoint.dtype) == torch.bfloat16 else "fp16") is False
     asked = torch.bfloat16 if overrides.get("bf16") else torch.float16 if overrides.get("fp16") else None
-    dtype = overrides.get("params_dtype") or asked or (torch.float32 if is_wide else stored)
+    dtype = overrides.get("params_dtype") or asked or (torch.float32 if wants_fp32 else stored)
     defaults = {
         "params_dtype": dtype,
         "pipeline_dtype": dtype,

@@ -86,7 +86,7 @@ class Repository:
                 snapshot_download(self.name, revision=self.folder.name, allow_patterns=missing)
             except Exception as error:
                 if not constants.HF_HUB_OFFLINE:
-                    raise Mc2ValueError(f"the download failed: {_one_line(error)} Run it again to go on.") from error
+                    raise Mc2ValueError(f"the download failed: {_one_line(error)} Run it again to continue.") from error
                 for name in missing[:-1]:  # the error does not say which one is lacking
                     self.fetch(name)
                 raise Mc2ValueError(
@@ -124,7 +124,7 @@ class Checkpoint:
 
     @functools.cached_property
     def places(self) -> dict[str, Place]:
-        """Of every tensor that the config calls for. A missing, misshapen or extra one is an error."""
+        """Where each tensor of the config is stored. A missing one, an extra one or a wrong shape is an error."""
         with cannot_use(f"the model {self.name}"):
             stored: dict[str, Any] = {}
             for name, header in self._headers():
@@ -214,7 +214,7 @@ def _place(stored: dict[str, Any], names: Sequence[str], shape: tuple[int, ...])
 
 
 class Reader:
-    """Reads slices from files that stay mapped while it lives."""
+    """Reads slices from files that stay mapped while this object exists."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._places, folder = checkpoint.places, checkpoint.folder

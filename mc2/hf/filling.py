@@ -1,4 +1,4 @@
-"""Making a GPTModel that somebody built into the function that a checkpoint describes."""
+"""Giving a GPTModel that is already built the weights and the behaviour of a Hugging Face checkpoint."""
 
 import re
 from collections.abc import Iterator
@@ -79,7 +79,7 @@ def check_config(config: Any, checkpoint: Checkpoint) -> None:
     # Any value of these gives the same model.
     unused = ["add_qkv_bias"] * wanted["add_bias_linear"] + ["ffn_hidden_size"] * all(checkpoint.architecture.is_sparse)
     for name, value in wanted.items():
-        if name not in (*unused, "moe_layer_freq"):  # the last can be spelt in many ways, and the tensors show it
+        if name not in (*unused, "moe_layer_freq"):  # the last has many forms, so the tensors are checked instead
             _check_equal(name, getattr(config, name, value), value, checkpoint)
 
 
@@ -177,6 +177,6 @@ def _read_into(shard: _Shard, mapping: WeightMapping, reader: Reader) -> None:
 
 
 def _tag_as_split(shard: _Shard, mapping: WeightMapping) -> None:
-    """Megatron tags a weight only as it initializes it. Untagged, just one rank's part counts in the gradient norm."""
+    """Megatron tags a weight only as it initializes it. Without tags, the gradient norm has one rank's part."""
     if (dim := _split_dim(shard, mapping)) is not None and not hasattr(shard.tensor, "tensor_model_parallel"):
         vars(shard.tensor).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1 + mapping.is_gated)

@@ -1,4 +1,4 @@
-"""Writing a folder of files that only make sense together, and never over or in front of anybody else's."""
+"""Writing a folder of files that belong together. It never replaces or hides a file that mc2 did not write."""
 
 import hashlib
 import json
@@ -52,7 +52,7 @@ class Target:
             changed = {name for name in {*old, *new} if old.get(name) != new.get(name)}
             if config in changed and config in old and self._is_version_1:
                 self._keep_a_copy(config, old[config])
-            self._mark(old, new)  # so that a later run knows each file, wherever this one is cut off
+            self._mark(old, new)  # so that a later run knows each file, wherever this one is interrupted
             if len(changed) > 1:  # the folder must not load as a mixture of old and new
                 changed.add(config)
                 with suppress(OSError):  # it is new, or the file system has no modes
@@ -106,7 +106,7 @@ class Target:
         )
 
     def _listed_without_checksums(self, names: list[str]) -> dict[str, list[str]]:
-        """Only an adapter's weights can be proved ours: they have metadata that peft drops when it saves."""
+        """Only an adapter's weights show that mc2 wrote them: they have metadata that peft drops when it saves."""
         for file in (self.folder / name for name in names if name != self.kind.config):
             if file.is_file() and not _has_our_metadata(file):
                 raise Mc2ValueError(
@@ -133,7 +133,7 @@ class Target:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """With the one subfolder that transformers reads. A broken link counts as a file."""
+    """Includes the one subfolder that transformers reads. A broken link counts as a file."""
     return [path for path in (*folder.glob("*"), *folder.glob("additional_chat_templates/*")) if not path.is_dir()]
 
 

@@ -28,7 +28,7 @@ _UNDERSTOOD = {
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     # These chose what was saved whole, and peft loads each such tensor.
     *("modules_to_save", "bias", "ensure_weight_tying"),
-    # These leave the function alone.
+    # These do not change what the model computes.
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
     *("inference_mode", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "fan_in_fan_out"),
 }
@@ -62,22 +62,22 @@ def read(folder: Path, checkpoint: Checkpoint) -> tuple[Options, dict[str, Tenso
         factors = _take_factors(stored, config, checkpoint)
         _check_targets(set(factors), config, checkpoint)
         scale = _scale(config, config["r"], config["lora_alpha"])
-        fused = {name: pair for name, mapping in checkpoint.table.items() if (pair := _fused(mapping, factors, scale))}
+        pairs = {name: pair for name, mapping in checkpoint.table.items() if (pair := _joined(mapping, factors, scale))}
         tensors = _take_whole(stored, checkpoint)
         if stored:
             raise Mc2ValueError(f"it has {min(stored)}, and {checkpoint.name} has no place for that.")
-        if not fused:
+        if not pairs:
             raise Mc2ValueError("it adapts no layer.")
-        rank = max(len(a) for a, _ in fused.values())
+        rank = max(len(a) for a, _ in pairs.values())
         is_plain = rank == config["r"] and not config.get("use_rslora")
         alpha, dropout = config["lora_alpha"] if is_plain else scale * rank, config.get("lora_dropout") or 0.0
-        if not dropout and any(".experts." in name for name in fused):  # peft's config cannot hold it there
+        if not dropout and any(".experts." in name for name in pairs):  # peft's config cannot hold it there
             dropout = notes.dropout
-        options = checked_options(rank, alpha, dropout, _targets(list(fused), checkpoint))
-    if unsampled := [name for name in fused if f"{name}.base_sample" not in notes.samples]:
+        options = checked_options(rank, alpha, dropout, _targets(list(pairs), checkpoint))
+    if unsampled := [name for name in pairs if f"{name}.base_sample" not in notes.samples]:
         notes.samples.update({f"{x.name}.base_sample": x.values for x in samples_of(checkpoint, unsampled)})
-    for name, (a, b) in fused.items():
-        # Zeros in both factors get no gradient, so a narrower layer keeps its own rank in training.
+    for name, (a, b) in pairs.items():
+        # Zeros in both factors get no gradient, so a layer of a lower rank keeps that rank in training.
         tensors[f"{name}.lora_A"] = F.pad(a, (0, 0, 0, rank - len(a)))
         tensors[f"{name}.lora_B"] = F.pad(b, (0, rank - len(a)))
         tensors[f"{name}.base_sample"] = notes.samples[f"{name}.base_sample"]
@@ -92,6 +92,7 @@ def base_of(folder: Path) -> tuple[bool, Fingerprints]:
 
 
 def unchecked(folder: Path, checkpoint: Checkpoint) -> str:
+    """The warning for an adapter that has no samples of its base."""
     config = read_json(folder / CONFIG)
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     return (
@@ -142,7 +143,7 @@ def _config(folder: Path) -> dict[str, Any]:
     # Each variant of LoRA is off by default, so this also refuses those that peft has yet to add.
     if key := min((key for key, value in config.items() if value and key not in _UNDERSTOOD), default=None):
         raise Mc2ValueError(
-            f"it has {key} = {config[key]!r}, and mc2 has only plain LoRA. Fold it in with peft's merge_and_unload, "
+            f"it has {key} = {config[key]!r}, and mc2 has only plain LoRA. Merge it with peft's merge_and_unload, "
             "and load the result with mc2.hf.load."
         )
     if (start := config.get("init_lora_weights", True)) not in _KEEPS_THE_BASE:
@@ -188,19 +189,19 @@ def _linears(checkpoint: Checkpoint) -> Iterator[tuple[str, WeightMapping]]:
 
 
 def _take_factors(stored: dict[str, Tensor], config: dict[str, Any], checkpoint: Checkpoint) -> dict[str, _Factors]:
-    """Those of each linear, by the table's name for it. They leave ``stored``."""
+    """Each linear's factors, by the table's name for it. They are removed from ``stored``."""
     factors, used, experts = {}, set(), checkpoint.architecture.config["num_moe_experts"]
     for module, mapping in _linears(checkpoint):
         if stack := stack_of(mapping, module):
             # peft wraps the experts once for each stack, so only the shapes tell whose factors are whose.
-            outer, sides = stack.name.rpartition(".")[0], mapping.shape()
-            owners = [x for x in (outer, f"{outer}.base_layer") if _sides(stored, x) in (sides, sides[::-1])]
+            outer, shape = stack.name.rpartition(".")[0], mapping.shape()
+            owners = [x for x in (outer, f"{outer}.base_layer") if _weight_shape(stored, x) in (shape, shape[::-1])]
             for owner in owners[:1]:
                 rank, scale = _rank_and_scale(config, stack.name)
-                found = _sides(stored, owner) or sides
+                found = _weight_shape(stored, owner) or shape
                 a, b = _pair(stored, owner, rank * experts, found, checkpoint.name)
                 a, b = a.chunk(experts)[stack.expert], b[:, stack.expert :: experts]
-                if found != sides or (sides[0] == sides[1] and _transposes_stacks(config)):
+                if found != shape or (shape[0] == shape[1] and _transposes_stacks(config)):
                     a, b = b.T, a.T
                 factors[module] = _Factors(a, b[stack.first_row :][: mapping.rows[module]], scale)
                 used.add(owner)
@@ -228,7 +229,7 @@ def _transposes_stacks(config: dict[str, Any]) -> bool:
 
 
 def _check_targets(adapted: set[str], config: dict[str, Any], checkpoint: Checkpoint) -> None:
-    """peft goes by the config: it drops the factors of other modules, and makes up any that are missing."""
+    """peft follows the config: it drops the factors of other modules, and initializes any that are missing."""
     for module, mapping in _linears(checkpoint):
         stack = stack_of(mapping, module)
         is_stack_targeted = stack and _named(config.get("target_parameters"), stack.name)
@@ -236,7 +237,7 @@ def _check_targets(adapted: set[str], config: dict[str, Any], checkpoint: Checkp
         if module in adapted and not is_targeted:
             raise Mc2ValueError(f"it has factors for {module}, which its {CONFIG} does not target. Correct that.")
         if module not in adapted and is_targeted and not stack and config.get("init_lora_weights") is False:
-            raise Mc2ValueError(f"it has no factors for {module}, where peft would draw random ones. Untarget it.")
+            raise Mc2ValueError(f"it has no factors for {module}, where peft would draw random ones. Exclude it.")
 
 
 def _is_targeted(module: str, config: dict[str, Any]) -> bool:
@@ -264,22 +265,22 @@ def _named(names: str | list[str] | None, module: str) -> bool:
     return any(f".{x}".endswith(f".{name}") for name in names or () for x in (module, renamed(module)))
 
 
-def _sides(stored: dict[str, Tensor], owner: str) -> tuple[int, ...] | None:
+def _weight_shape(stored: dict[str, Tensor], owner: str) -> tuple[int, ...] | None:
     a, b = (stored.get(f"{owner}.lora_{letter}.weight") for letter in "AB")
     return None if a is None or b is None else (*b.shape[:1], *a.shape[1:])
 
 
-def _pair(stored: dict[str, Tensor], owner: str, rank: int, sides: tuple[int, ...], base: str) -> tuple[Tensor, Tensor]:
-    shapes = {f"{owner}.lora_A.weight": (rank, sides[1]), f"{owner}.lora_B.weight": (sides[0], rank)}
-    for key, shape in shapes.items():
-        if key not in stored or stored[key].shape != shape:
+def _pair(stored: dict[str, Tensor], owner: str, rank: int, shape: tuple[int, ...], base: str) -> tuple[Tensor, Tensor]:
+    shapes = {f"{owner}.lora_A.weight": (rank, shape[1]), f"{owner}.lora_B.weight": (shape[0], rank)}
+    for key, wanted in shapes.items():
+        if key not in stored or stored[key].shape != wanted:
             found = f"has {key} as {tuple(stored[key].shape)}" if key in stored else f"lacks {key}"
-            raise Mc2ValueError(f"it {found}, and its rank and {base} call for {shape}.")
+            raise Mc2ValueError(f"it {found}, and its rank and {base} call for {wanted}.")
     a, b = (stored[key] for key in shapes)
     return a, b
 
 
-def _fused(mapping: WeightMapping, factors: dict[str, _Factors], scale: float) -> tuple[Tensor, Tensor] | None:
+def _joined(mapping: WeightMapping, factors: dict[str, _Factors], scale: float) -> tuple[Tensor, Tensor] | None:
     """The distinct ``A`` factors one below the other, and each ``B`` in the columns of its own."""
     found = {module: factors[module] for module in mapping.rows if module in factors}
     if not any(x.a.any() or x.b.any() for x in found.values()):
@@ -297,7 +298,7 @@ def _fused(mapping: WeightMapping, factors: dict[str, _Factors], scale: float) -
 
 
 def _take_whole(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """What ``modules_to_save`` and ``bias`` trained, where it differs from the base. It leaves ``stored``."""
+    """What ``modules_to_save`` and ``bias`` trained, where it differs from the base. It is removed from ``stored``."""
     if not stored:
         return {}
     for key in [key for key in stored if ".base_layer." in key]:
@@ -317,7 +318,7 @@ def _take_whole(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, 
                     shapes = f"{tuple(part.shape)}, and {checkpoint.name} has {tuple(old.shape)}"
                     raise Mc2ValueError(f"it has {key} as {shapes}.")
             if is_tied and name == EMBEDDING and not torch.equal(new[0], base[0] if head is None else head.float()):
-                raise Mc2ValueError("it trained the embedding and the output layer apart, and the model ties them.")
+                raise Mc2ValueError("it has an embedding and an output layer that differ, and the model ties them.")
             if not all(map(torch.equal, base, new)):
                 whole[f"{name}.{tensor}"] = mapping.joined(new)
     return whole

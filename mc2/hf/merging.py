@@ -1,4 +1,4 @@
-"""Writing a whole Hugging Face model with an adapter folded in, one file of the base at a time."""
+"""Writing a whole Hugging Face model with an adapter merged in, one file of the base at a time."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ _LEGAL = ("LICENSE*", "NOTICE*")
 
 
 def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, source: Path) -> None:
-    """``source`` is the adapter's own path. A tokenizer in that folder wins over the base's."""
+    """``source`` is the adapter's own path. A tokenizer in that folder is used instead of the base's."""
     try:
         checkpoint.repository.fetch(*_LEGAL)
     except ValueError:  # transformers never downloads them, so they are often missing offline
@@ -61,13 +61,13 @@ def _write_weights(trained: Trained, checkpoint: Checkpoint, drafts: Path) -> No
 def _change(rows: Tensor, key: str, trained: Trained) -> Tensor:
     """In place, and rounded once. It returns the squared norms of the update and of the rounding error.
 
-    In a stack of experts, ``rows`` goes on beyond the tensor's own.
+    In a stack of experts, ``rows`` continues past the end of this tensor.
     """
     pair = trained.factors.get(key.removesuffix(".weight"))
     rows = rows[: len(pair[1] if pair else trained.tensors[key])]
     dtype = torch.promote_types(rows.dtype, torch.float32)
     new = trained.tensors.get(key, rows).to(dtype)
-    if pair:  # in the order of mc2.lora.merge, so that both round alike
+    if pair:  # in the order of mc2.lora.merge, so that both round the same way
         new = (pair[1].to(dtype) @ pair[0].to(dtype)).mul_(trained.options.scale).add_(new)
     update = (new - rows).norm()
     if not rows.copy_(new).isfinite().all():

@@ -19,11 +19,11 @@ _INSIDE_A_LINEAR = {  # where TransformerEngine's spec and mc2's keep a norm
 class WeightMapping(NamedTuple):
     """One of Megatron's modules, unsplit, as the rows of Hugging Face's."""
 
-    rows: dict[str, int]  # of each of their modules
+    rows: dict[str, int]  # of each Hugging Face module
     columns: int | None = None  # a norm has none
     split: int | None = None  # the dimension that tensor parallelism cuts
     has_bias: bool = False
-    turns: int = 1  # their modules take turns so often: q, k and v do once for each key-value head
+    turns: int = 1  # how often the modules are interleaved: for q, k and v, once for each key-value head
 
     @property
     def is_gated(self) -> bool:
@@ -34,7 +34,7 @@ class WeightMapping(NamedTuple):
         return ("weight", "bias") if self.has_bias else ("weight",)
 
     def shape(self, tensor: str = "weight", module: str | None = None) -> tuple[int, ...]:
-        """Of the whole tensor, or of their ``module``'s."""
+        """The shape of the whole tensor, or of the part that Hugging Face keeps in ``module``."""
         rows = self.rows[module] if module else sum(self.rows.values())
         return (rows, self.columns) if self.columns and tensor == "weight" else (rows,)
 
@@ -57,7 +57,7 @@ class WeightMapping(NamedTuple):
 
 
 def table_of(architecture: Architecture) -> dict[str, WeightMapping]:
-    """By the local spec's names, with layers and experts numbered across all ranks."""
+    """Each module's mapping, by the local spec's names, with layers and experts numbered across all ranks."""
     config, words = architecture.config, architecture.gpt["vocab_size"]
     hidden, is_tied = config["hidden_size"], architecture.is_tied
     table = {
@@ -122,5 +122,5 @@ def stack_of(mapping: WeightMapping, module: str) -> Stack | None:
 
 
 def renamed(name: str) -> str:
-    """As transformers 5 calls Mixtral's modules."""
+    """The name that transformers 5 gives a module of Mixtral."""
     return name.replace(".block_sparse_moe.", ".mlp.")

@@ -1,6 +1,6 @@
 """The options of Megatron and MindSpeed that a user may set on a Hugging Face model.
 
-A release adds options faster than a list of bad ones could follow. So this lists the good ones, under the names of
+Each release adds options, so a list of forbidden ones would be outdated. This lists the allowed ones, by the names of
 TransformerConfig's fields and of the parser's arguments. The model's own sizes are compared with its config instead.
 """
 

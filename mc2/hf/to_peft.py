@@ -24,7 +24,7 @@ _SAVED_WHOLE = re.compile(r"(.*(norm|embed_tokens|lm_head))\.weight")
 
 
 def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, source: Path | None = None) -> None:
-    """``source`` is the adapter's own path. A tokenizer in that folder goes along."""
+    """``source`` is the adapter's own path. A tokenizer in that folder is copied too."""
     require("peft")
     import peft
 
@@ -47,11 +47,11 @@ def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, sour
         modules_to_save=sorted(whole) or None,
     )
     config.target_modules = targets  # as a list: the set that its constructor makes has no fixed order
-    samples = base64.b64encode(safetensors.torch.save(_apart(trained.samples))).decode()
+    samples = base64.b64encode(safetensors.torch.save(_copies(trained.samples))).decode()
     notes = {"version": NOTES_VERSION, "dropout": options.dropout, "base_samples": samples, "base": trained.base}
     with target.writing() as drafts:
         config.save_pretrained(str(drafts))
-        folders.save_tensors(_apart(tensors), drafts / WEIGHTS, {folders.NOTES: json.dumps(notes)})
+        folders.save_tensors(_copies(tensors), drafts / WEIGHTS, {folders.NOTES: json.dumps(notes)})
         tokenizer_files.copy(tokenizer_files.matching(source, tokenizer_files.PATTERNS) if source else {}, drafts)
     if whole:
         warn_once(
@@ -60,14 +60,14 @@ def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, sour
         )
 
 
-def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
 
 
 def _targets(trained: Trained, checkpoint: Checkpoint) -> tuple[list[str], dict[str, tuple[Tensor, Tensor]]]:
     """peft adapts all experts or none, and picks them by the last part of the name. The others get zero factors.
 
-    With only some of an expert's linears targeted, it would leave their factors out, and merely warn.
+    With only some of an expert's linears targeted, it would leave their factors out, and only warn.
     """
     factors, rank = dict(trained.factors), trained.options.rank
     alike: dict[str, dict[str, tuple[int, ...]]] = {}

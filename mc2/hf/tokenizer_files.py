@@ -29,7 +29,7 @@ def copy(files: dict[str, Path], drafts: Path) -> None:
 
 
 def write(adapter: Path, checkpoint: Checkpoint, drafts: Path) -> None:
-    """Two tokenizers are never mixed: the base's chat_template.jinja would win over the one in the adapter's config."""
+    """Two tokenizers are never mixed: the base's chat_template.jinja would override the one in the adapter's config."""
     own = matching(adapter, PATTERNS)
     wanted = [
         *([] if matching(adapter, _VOCABULARY) else _VOCABULARY),

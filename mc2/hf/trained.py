@@ -1,4 +1,4 @@
-"""The contents of an adapter file, checked against a checkpoint and named as its table is."""
+"""The contents of an adapter file, checked against a checkpoint and given Hugging Face's names."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from mc2.lora.options import Options
 
 
 class Trained(NamedTuple):
-    """By Hugging Face's names. Modules that Megatron fuses share their ``A``."""
+    """By Hugging Face's names. Modules that Megatron joins share their ``A``."""
 
     options: Options
     factors: dict[str, tuple[Tensor, Tensor]]  # by module
@@ -23,7 +23,7 @@ class Trained(NamedTuple):
     base: Fingerprints
 
 
-def unfused(options: Options, stored: dict[str, Tensor], base: Fingerprints, checkpoint: Checkpoint) -> Trained:
+def in_their_names(options: Options, stored: dict[str, Tensor], base: Fingerprints, checkpoint: Checkpoint) -> Trained:
     trained = Trained(options, {}, {}, {}, base)
     for key, tensor in stored.items():
         module, name = in_local_spec(key)
@@ -33,7 +33,7 @@ def unfused(options: Options, stored: dict[str, Tensor], base: Fingerprints, che
             raise Mc2ValueError(
                 f"{key} was trained, and is no part of a causal language model such as {checkpoint.name}, so an "
                 "export has no place for it. mc2.lora.save and mc2.lora.load keep it. For an export without it, give "
-                "a plain GPTModel: take the head off, and put back its own output layer."
+                "a plain GPTModel: remove the head, and put back its own output layer."
             )
         if module == OUTPUT and checkpoint.architecture.is_tied:
             mapping = None  # a change to it would reach the embedding too
@@ -62,7 +62,7 @@ def unfused(options: Options, stored: dict[str, Tensor], base: Fingerprints, che
 
 
 def samples_of(checkpoint: Checkpoint, modules: list[str]) -> list[base_check.Sample]:
-    """As ``base_check.sample`` would take them from the loaded model."""
+    """The samples that ``base_check.sample`` would take from the loaded model."""
     reader, samples = Reader(checkpoint), []
     for module in modules:
         mapping = checkpoint.table[module]
@@ -96,7 +96,7 @@ def differing(base: Fingerprints, checkpoint: Checkpoint) -> str | None:
 def _fits(key: str, fingerprint: Fingerprint, checkpoint: Checkpoint) -> bool:
     module, name = in_local_spec(key)
     mapping = checkpoint.table.get(module)
-    if mapping is None or name not in ("weight", "bias"):  # only outside the layers does that leave the logits alone
+    if mapping is None or name not in ("weight", "bias"):  # harmless outside the layers, as in a value head
         return not module.startswith("decoder.layers.")
     if fingerprint.words > mapping.shape()[0]:  # another tool padded the vocabulary, with values that nobody knows
         return True

@@ -13,13 +13,13 @@ from mc2.layers.run import NO_ADDONS, addons_of
 
 
 class AddOnTensor(NamedTuple):
-    """A tensor that a part keeps on its layer."""
+    """A tensor that an add-on keeps on its layer."""
 
     name: str
     dim: int | None  # on which the group splits it
     key: str  # in a distributed checkpoint
     is_gated: bool = False  # whether it is stored as a gate half and another half
-    is_stacked: bool = True  # whether all layers share the key, which leaves holes if only some have the part
+    is_stacked: bool = True  # whether all layers share the key, which leaves gaps if only some have the add-on
     keeps_dtype: bool = False  # through .to() and .bfloat16()
 
 
@@ -27,7 +27,7 @@ class AddOn:
     tensors: list[AddOnTensor]
 
     def bypassed(self, x: Tensor, out: Tensor) -> Tensor:
-        """The right output, after a subclass has multiplied by itself, or in slices, and so never reached ``run``."""
+        """The right output for a subclass that does its own matmul, whole or in slices, and never calls ``run``."""
         raise NotImplementedError
 
     def saving(self, state: dict[str, Any], prefix: str) -> None:
@@ -38,7 +38,7 @@ class AddOn:
 
 
 def attach(linear: Linear, **slots: AddOn | None) -> None:
-    """Fill or empty the slots ``precision`` and ``adapter``. A layer left with no part has its own class again."""
+    """Fill or empty the slots ``precision`` and ``adapter``. A layer left with no add-on has its own class again."""
     layer, own = linear.layer, vars(linear.layer)
     addons = addons_of(layer)._replace(**slots)
     plain: type = getattr(layer, "mc2_plain_class", type(layer))
@@ -52,7 +52,7 @@ def attach(linear: Linear, **slots: AddOn | None) -> None:
 
 @functools.cache
 def _with_addons(plain: type, entered: type) -> type:
-    # The entry goes behind any subclass, whose own forward therefore still runs.
+    # mc2's class comes after any subclass in the MRO, so the subclass's own forward still runs.
     bases = (entered,) if issubclass(entered, plain) else (plain, entered)
     return type(plain.__name__, (_WithAddOns, *bases), {"mc2_plain_class": plain})
 

@@ -27,10 +27,10 @@ class Normalization:
     def _compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         result_dtype = weight.dtype
         if self.zero_centered_gamma or x.dtype != weight.dtype or bias is None:
-            # In 16 bits, 1 + gamma would lose most of gamma, and an older torch sums an RMSNorm's squares as they are.
-            wide = torch.promote_types(x.dtype, torch.float32)
-            x, weight = x.to(wide), weight.to(wide) + self.zero_centered_gamma
-            bias = None if bias is None else bias.to(wide)
+            # In 16 bits, 1 + gamma would lose most of gamma, and an older torch sums an RMSNorm's squares in 16 bits.
+            dtype = torch.promote_types(x.dtype, torch.float32)
+            x, weight = x.to(dtype), weight.to(dtype) + self.zero_centered_gamma
+            bias = None if bias is None else bias.to(dtype)
         if bias is None:
             return F.rms_norm(x, weight.shape, weight, self.eps).to(result_dtype)
         return F.layer_norm(x, weight.shape, weight, bias, self.eps).to(result_dtype)
@@ -51,7 +51,7 @@ def norm_parameters(config: Any, size: int, sequence_parallel: bool) -> tuple[Pa
 
 
 class Norm(torch.nn.Module):
-    """A norm of its own, built as Megatron builds one."""
+    """A separate norm module, built as Megatron builds one."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
         super().__init__()

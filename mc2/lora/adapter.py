@@ -3,8 +3,8 @@
     column   lora_A [rank, in] replicated      lora_B [out / W, rank] split
     row      lora_A [rank, in / W] split       lora_B [out, rank] replicated
 
-``x @ lora_A.T`` rides the base layer's transfer, so the base still reaches the fused operators.
-The update joins the output and never the weight, where 16-bit rounding would swallow it.
+``x @ lora_A.T`` is sent with the base layer's transfer, so the base still reaches the fused operators.
+The update is added to the output and never to the weight, where 16-bit rounding would lose it.
 """
 
 import zlib
@@ -47,14 +47,14 @@ class Adapter(AddOn):
     def __init__(self, linear: Linear, options: Options, seed: int) -> None:
         self.options, self._linear = options, linear
         layer, shapes, dims = linear.layer, whole_shapes(linear, options.rank), split_dims(linear.is_column)
-        # Drawn whole from the layer's name, so that every rank and every parallel layout starts alike.
+        # The whole factor is seeded by the layer's name, so that every rank and parallel layout starts the same.
         generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{seed}/{linear.name}".encode()))
         bound = layer.input_size**-0.5
         start = {
             "lora_A": torch.empty(shapes["lora_A"], device="cpu").uniform_(-bound, bound, generator=generator),
             "lora_B": torch.zeros(shapes["lora_B"], device="cpu"),
         }
-        # At least fp32, or an optimizer without master weights would round its steps away.
+        # At least fp32, or an optimizer without master weights would lose its updates to rounding.
         dtype = torch.float64 if layer.weight.dtype == torch.float64 else torch.float32
         factors = {  # both before either is registered, so that running out of memory changes nothing
             name: torch.nn.Parameter(shard_of(start[name], dim, linear).to(layer.weight.device, dtype))
@@ -112,7 +112,7 @@ class Adapter(AddOn):
         return update
 
     def bypassed(self, x: Tensor, out: Tensor) -> Tensor:
-        """The update goes around the whole layer, and its rider travels alone."""
+        """The update is computed beside the layer, and its side tensor gets a transfer of its own."""
         layer = self._linear.layer
         call = describe(layer)
         if hasattr(layer, "layer_norm_weight"):
@@ -151,7 +151,7 @@ def _across_features(action: str, x: Tensor, layer: Any) -> Tensor:
 
 
 def _replica(call: LayerCall, factor: Any) -> Tensor:
-    """The replicated factor, with its gradient summed exactly once, whatever has been switched on the layer."""
+    """The replicated factor, with its gradient summed exactly once, whatever options the layer has now."""
     if torch.is_grad_enabled():
         factor.sequence_parallel = _megatron_sums_replicas(call)
         if _replica_sees_part(call) and not factor.sequence_parallel:
@@ -170,7 +170,7 @@ def _megatron_sums_replicas(call: LayerCall) -> bool:
 
 
 def _tags_in_an_experts_own_group(layer: Any, is_split: bool) -> dict[str, bool]:
-    """Megatron would judge an expert's factor by the dense layers' groups, which here hold other ranks."""
+    """Megatron would use the dense layers' groups for an expert's factor, and here they hold other ranks."""
     counts = is_split or group_of(layer).rank() == 0
     # The gradient norm takes what is tagged as split, and leaves out what is tagged as shared.
     # Without `allreduce`, DDP sums the gradient over the experts' replicas, even with no expert parallelism.

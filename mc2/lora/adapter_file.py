@@ -31,7 +31,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 
 def check_target(file: Path) -> None:
-    """Only an adapter is ever overwritten. A cut-off one counts, so its start is all that is read."""
+    """Only an adapter is ever overwritten. A truncated adapter may be too, so only the file's start is read."""
     check_writable(file)
     if file.exists():
         with file.open("rb") as opened:
@@ -79,7 +79,7 @@ def read(file: Path) -> tuple[Options, dict[str, Tensor]]:
 
 
 def base_of(file: Path) -> Fingerprints:
-    """Of a file that ``read`` accepts. An older one has none."""
+    """The fingerprints in a file that ``read`` accepts. An older file has none."""
     return fingerprints_from_json(json.loads(metadata_of(file)[_CONFIG_KEY]).get("base", {}))
 
 

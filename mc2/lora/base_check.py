@@ -36,13 +36,14 @@ class Sample(NamedTuple):
 
 
 class Fingerprint(NamedTuple):
-    """Of ``"bits"`` or ``"fp16 bits"``, the sum of the values' bits as bf16. Of ``"peaks"``, that of the rows' largest
-    magnitudes, which are all that eight bits keep exactly.
+    """For the kinds ``"bits"`` and ``"fp16 bits"``, ``total`` is the sum of the values' bits as bf16.
+
+    For ``"peaks"``, it is the sum of each row's largest magnitude, which is all that eight bits keep exactly.
     """
 
     kind: str
     total: float
-    words: int  # of a tensor with a row for each word: up to the last row that is not zero, padding included
+    words: int  # if the tensor has a row for each token: the rows up to the last that is not zero
 
     def fits(self, parts: list[Tensor]) -> bool:
         """Whether it can come from the tensor that has these rows, in any dtype that a model may have had."""
@@ -54,7 +55,7 @@ class Fingerprint(NamedTuple):
         return any(sum(_sum_of_bits(x.to(dtype or x.dtype)) for x in parts) == self.total for dtype in dtypes)
 
     def contradicts(self, other: "Fingerprint") -> bool:
-        """Peaks cannot, since neither says in which dtype its model was."""
+        """Two of the kind ``peaks`` never do, because neither records its model's dtype."""
         return self.kind == other.kind != "peaks" and self.words == other.words and self.total != other.total
 
 
@@ -77,7 +78,7 @@ def compare_samples(samples: list[Sample], options: Options, tensors: dict[str, 
     samples = [x for x in samples if f"{x.name}.weight" not in tensors]
     stored = [tensors[f"{x.name}.base_sample"] for x in samples]
     changes = [x.values - old for x, old in zip(samples, stored, strict=True)]
-    if samples and _follows(torch.cat(changes), torch.cat([_update(x, tensors) for x in samples]) * options.scale):
+    if samples and _holds_update(torch.cat(changes), torch.cat([_update(x, tensors) for x in samples]) * options.scale):
         raise Mc2ValueError(
             f"{file} is already merged into this model's weights, and would count twice. "
             "Use the model as it is, or load the adapter into the base that it was trained on."
@@ -95,8 +96,8 @@ def _update(layer: Sample, tensors: dict[str, Tensor]) -> Tensor:
     return b[0] @ a[:, :SIZE] if layer.is_column else b[:SIZE] @ a[:, 0]
 
 
-def _follows(change: Tensor, update: Tensor) -> bool:
-    """Whether over half of the update is in the change. Rounding can dwarf both, so this is a least-squares fit."""
+def _holds_update(change: Tensor, update: Tensor) -> bool:
+    """Whether over half of the update is in the change. Rounding can be far larger, so use least squares."""
     share = change @ update / (update @ update)
     standard_error = (change - share * update).norm() / update.norm() / (len(update) - 1) ** 0.5
     return bool(share > 0.5 and share > _STANDARD_ERRORS * standard_error)
@@ -111,9 +112,11 @@ def fingerprints_from_json(stored: Any) -> Fingerprints:
 
 @torch.no_grad()
 def fingerprints(model: Model, without: set[str]) -> Fingerprints:
-    """Call it on every rank. Each gets those of the whole model."""
+    """Call it on every rank. Each gets the fingerprints of the whole model."""
     mine = [
-        (key, shard, _of_shard(key, shard, x, scale)) for key, shard, x, scale in _shards(model) if key not in without
+        (key, shard, _shard_fingerprint(key, shard, x, scale))
+        for key, shard, x, scale in _shards(model)
+        if key not in without
     ]
     distinct = {(key, shard): fingerprint for theirs in from_all(mine) for key, shard, fingerprint in theirs}
     found: Fingerprints = {}
@@ -137,7 +140,7 @@ def _shards(model: Model) -> Iterator[tuple[str, int, Tensor, Tensor | None]]:
             yield entry.key, entry.shard, entry.tensor, None
 
 
-def _of_shard(key: str, shard: int, tensor: Tensor, scale: Tensor | None) -> Fingerprint:
+def _shard_fingerprint(key: str, shard: int, tensor: Tensor, scale: Tensor | None) -> Fingerprint:
     words = 0
     if key.endswith(BY_VOCABULARY):
         used = (tensor.reshape(len(tensor), -1).any(1) if scale is None else scale > 1e-30).nonzero()

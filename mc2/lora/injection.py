@@ -1,4 +1,4 @@
-"""Putting adapters on a model, and folding them into it."""
+"""Adding adapters to a model, and merging them into its weights."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from mc2.lora.adapter import Adapter, whole_shapes
 from mc2.lora.options import Options, checked_options
 from mc2.lora.ranks import failing_together, from_all, holds_every_layer
 
-_HARMLESS_RANK = 1024  # a toy model may have a rank above its width
+_HARMLESS_RANK = 1024  # a tiny model may have a rank above its width
 
 
 def inject(
@@ -56,7 +56,7 @@ def candidates_in(model: Model) -> list[Linear]:
     """The layers that could take an adapter, or an error. It changes nothing."""
     candidates = usable_linears(model, "mc2.lora")
     if adapters_of(model):
-        raise Mc2ValueError("the model already has adapters. Fold them in with mc2.lora.merge, or build it afresh.")
+        raise Mc2ValueError("the model already has adapters. Merge them with mc2.lora.merge, or build it again.")
     if any(hasattr(parameter, "main_grad") for chunk in chunks_of(model) for parameter in chunk.parameters()):
         raise Mc2ValueError("DDP has already laid out this model's gradients. Add the adapters before wrapping it.")
     return candidates
@@ -114,13 +114,13 @@ def adapters_of(model: Model) -> list[tuple[Linear, Adapter]]:
 
 @torch.no_grad()
 def merge(model: AnyModel) -> AnyModel:
-    """Fold the adapters into the weights and remove them, in place. The model stays frozen."""
+    """Merge the adapters into the weights and remove them, in place. The model stays frozen."""
     adapters, alone = adapters_of(model), holds_every_layer(model)
     if not any(from_all(bool(adapters), alone)):
         raise Mc2ValueError("the model has no adapters to merge. Call mc2.lora.inject or mc2.lora.load first.")
     if any(from_all(any(linear.layer.weight.itemsize == 1 for linear, _ in adapters), alone)):
         raise Mc2ValueError(
-            "adapters cannot be merged into a quantized model, because eight bits would round the update away. "
+            "adapters cannot be merged into a quantized model, because eight bits would lose the update to rounding. "
             "Save them, load them into the full-precision model, merge there, and quantize the result."
         )
     copies.finish_parameter_gather(model)

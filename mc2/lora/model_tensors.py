@@ -31,7 +31,7 @@ class ModelTensor(NamedTuple):
 
     @property
     def is_trained(self) -> bool:
-        """A buffer counts, since one such as the router's expert bias moves even in a frozen model."""
+        """A buffer counts as trained: the router's expert bias, for example, changes even in a frozen model."""
         if not isinstance(self.tensor, torch.nn.Parameter):
             return self.linear is None and self.tensor.is_floating_point()
         was_trained = hasattr(self.tensor, "main_grad") or hasattr(self.tensor, "mc2_from_adapter_file")
@@ -50,7 +50,7 @@ class ModelTensor(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the whole tensor."""
+        """The whole tensor's shape."""
         return tuple(size * self.group.size() if i == self.dim else size for i, size in enumerate(self.tensor.shape))
 
     def gather(self) -> tuple[Tensor, bool]:
@@ -74,7 +74,7 @@ class ModelTensor(NamedTuple):
 
 
 def fitted(key: str, whole: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The tensor with the model's padding of the vocabulary, which follows the tensor-parallel size."""
+    """The tensor with the model's padding of the vocabulary, which depends on the tensor-parallel size."""
     if whole.dim() and key.endswith(BY_VOCABULARY):
         return torch.cat([whole[: shape[0]], whole.new_zeros(max(0, shape[0] - len(whole)), *whole.shape[1:])])
     return whole

@@ -1,4 +1,4 @@
-"""What an adapter is made from."""
+"""An adapter's options."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Options:
 
 
 def checked_options(rank: Any, alpha: Any, dropout: Any, targets: str | Sequence[str] | None) -> Options:
-    """The arguments of ``inject`` obey the rules of the settings that stand for them."""
+    """The arguments of ``inject`` are checked by the rules of the matching settings."""
     if rank is None:
         raise Mc2ValueError("a LoRA rank must be a whole number of 1 or more, not None.")
     Settings(lora_rank=rank, lora_alpha=alpha, lora_dropout=dropout, lora_targets=targets)

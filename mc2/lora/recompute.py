@@ -16,7 +16,7 @@ def add_hooks(model: Module) -> None:
         if isinstance(module, TransformerBlock):
             module.mc2_recompute_hook = module.register_forward_pre_hook(_require_input_gradient, with_kwargs=True)
         elif isinstance(module, MLP):
-            module.mc2_recompute_hook = module.register_forward_hook(_shield_frozen_bias)
+            module.mc2_recompute_hook = module.register_forward_hook(_detach_frozen_bias)
 
 
 def remove_hooks(model: Module) -> None:
@@ -36,8 +36,8 @@ def _require_input_gradient(block: Any, args: tuple[Any, ...], kwargs: dict[str,
     return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
 
 
-def _shield_frozen_bias(mlp: Any, args: Any, result: Any) -> Any:
-    """A recomputed MLP returns its bias. Autograd would adopt a frozen one as an output, and loop for ever."""
+def _detach_frozen_bias(mlp: Any, args: Any, result: Any) -> Any:
+    """A recomputed MLP returns its bias. Autograd would make a frozen one its output, and loop forever."""
     if isinstance(result, tuple) and result[1] is not None and not result[1].requires_grad:
         return result[0], result[1].detach()
     return None

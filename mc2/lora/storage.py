@@ -79,7 +79,7 @@ def put(model: AnyModel, file: Path, read: Callable[[], Contents], check_base: b
         if check_base:
             base_check.compare_samples(base_check.samples(linears), options, tensors, file)
     if len(set(from_all(adapter_file.checksum(options, tensors)))) > 1:
-        raise Mc2ValueError(f"the ranks read different adapters from {file}. Copy the same one to every host.")
+        raise Mc2ValueError(f"the ranks read different adapters from {file}. Copy the same one to every machine.")
     if extra := set(tensors).difference(*from_all(list(known & tensors.keys()))):
         raise Mc2ValueError(
             f"{file} also adapts {min(extra).removesuffix('.base_sample')}, which this model lacks or has no "
@@ -141,18 +141,18 @@ def _whole_tensors(model: Model) -> dict[str, Tensor]:
     return tensors
 
 
-def _collect_on_rank_0(mine: dict[str, Tensor], everyones: list[list[str]]) -> dict[str, Tensor]:
+def _collect_on_rank_0(mine: dict[str, Tensor], keys_by_rank: list[list[str]]) -> dict[str, Tensor]:
     """Pipeline stages and expert ranks each hold some layers. The first rank that holds a tensor sends it."""
     device, me = devices.transfer_device(), dist.get_rank()
     collected: dict[str, Tensor] = {}
     covered: set[str] = set()
-    for rank, keys in enumerate(everyones):
-        fresh = set(keys) - covered
-        covered |= fresh
+    for rank, keys in enumerate(keys_by_rank):
+        new = set(keys) - covered
+        covered |= new
         if rank == 0:
             collected |= mine
-        elif fresh:
-            payload = safetensors.torch.save({key: mine[key] for key in fresh}) if rank == me else b""
+        elif new:
+            payload = safetensors.torch.save({key: mine[key] for key in new}) if rank == me else b""
             payload = collectives.broadcast_bytes(payload, rank, device)
             collected |= safetensors.torch.load(payload) if me == 0 else {}
     return collected

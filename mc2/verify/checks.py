@@ -42,7 +42,7 @@ class Check(NamedTuple):
     operations: tuple[str, ...] = (GATHER, SCATTER)  # each must take the path under test
     dtype_suffix: str = ""  # of those operations' entries in the report
     precision: str = "full"
-    needs_operators: bool = True  # on an NPU, or else it is said to have fallen back
+    needs_operators: bool = True  # on an NPU, or else the verdict is that it fell back
 
 
 def _linears(
@@ -54,7 +54,7 @@ def _linears(
     """Forward and backward of a column and a row layer. ``change`` makes the fused layer differ from the stock one."""
     random = (exact or _exact_in_int8)(setup)
     for kind in ("column", "row"):
-        stock, fused, x_shape, out_shape = _twin_layers(setup, kind, random)
+        stock, fused, x_shape, out_shape = _two_layers(setup, kind, random)
         change(fused)
         stock.requires_grad_(fused.weight.requires_grad)
         batches = [(random(*x_shape), random(*out_shape)) for _ in range(micro_batches)]
@@ -84,7 +84,7 @@ def _fuse_main_grad(layer: Any) -> None:
 def _prefill(setup: Setup) -> Iterator[Trial]:
     """Inference without sequence parallelism, which is all that the vendor's all-reduce operator is for."""
     random = _exact_in_int8(setup)
-    stock, fused, x_shape, _ = _twin_layers(setup, "row", random, sequence_parallel=False)
+    stock, fused, x_shape, _ = _two_layers(setup, "row", random, sequence_parallel=False)
     x = random(*x_shape)
     bits = "the bits of the output, which differ between ranks"
 
@@ -98,7 +98,7 @@ def _prefill(setup: Setup) -> Iterator[Trial]:
     yield Trial(lambda: {"the output": stock(x)[0].detach(), bits: torch.tensor([1])}, run_fused)
 
 
-def _twin_layers(
+def _two_layers(
     setup: Setup, kind: str, random: Callable[..., Tensor], **options: Any
 ) -> tuple[Any, Any, tuple[int, ...], tuple[int, ...]]:
     """Two of Megatron's layers with one weight, and the shapes of their input and output."""
@@ -106,14 +106,14 @@ def _twin_layers(
     shard, whole = (setup.length // world, BATCH, setup.hidden), (setup.length, BATCH, 3 * setup.hidden // world)
     x_shape, out_shape = (shard, whole) if kind == "column" else (whole, shard)
     weight = random(out_shape[-1], x_shape[-1], shared_scales=kind == "row")
-    layers = [gpt.build_linear(kind, x_shape[-1], out_shape[-1], setup.dtype, setup.device, **options) for _ in "sf"]
+    layers = [gpt.build_linear(kind, x_shape[-1], out_shape[-1], setup.dtype, setup.device, **options) for _ in (0, 1)]
     for layer in layers:
         layer.weight.data.copy_(weight)
     return layers[0], layers[1], x_shape, out_shape
 
 
 def _exact_in_int8(setup: Setup) -> Callable[..., Tensor]:
-    """Random rows that int8 holds without rounding, so that it can be held to the tolerance of full precision."""
+    """Random rows that int8 holds without rounding, so that the tolerance of full precision applies."""
     own, shared = (torch.Generator("cpu").manual_seed(seed) for seed in (torch.distributed.get_rank() + 1, 0))
 
     def random(*shape: int, shared_scales: bool = False) -> Tensor:
@@ -229,7 +229,7 @@ def _tokens(setup: Setup, vocabulary: int) -> Tensor:
 
 
 def _gradients(model: Any) -> Results:
-    # Each gradient is one long row: a single row of an embedding's can be all rounding.
+    # Each gradient is one long row: a single row of an embedding's can be only rounding error.
     trained = ((name, parameter.grad) for name, parameter in model.named_parameters() if parameter.requires_grad)
     return {f"the gradient of {name}": None if grad is None else grad.flatten() for name, grad in trained}
 

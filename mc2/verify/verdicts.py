@@ -65,7 +65,7 @@ def _judge_path(check: Check, entries: list[Any], device: torch.device, in_piece
     wants_operators = check.needs_operators and mc2.turbo_config.wants_operators(device)
     verdict = OK, ""
     for operation in check.operations:
-        # Some calls leave the operators by design, such as an adapter's narrow ones. So one call of each kind will do.
+        # Some calls leave the operators by design, such as an adapter's small ones. So one of each kind is enough.
         names = (operation, operation.replace(MATMUL, EXPERTS))
         calls = [e for e in entries if e.operation in names and e.dtype.endswith(check.dtype_suffix)]
         if not calls:
@@ -82,7 +82,7 @@ def _judge_path(check: Check, entries: list[Any], device: torch.device, in_piece
 
 
 def _difference(found: Tensor | None, expected: Tensor | None) -> float:
-    """The worst row's. It is infinite for a NaN or a missing tensor, which ``max`` would otherwise pass over."""
+    """The worst row's. It is infinite for a NaN or a missing tensor, which ``max`` would otherwise ignore."""
     if found is None or expected is None or found.shape != expected.shape:
         return math.inf
     rows = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp_min(1e-30)

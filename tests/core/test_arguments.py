@@ -40,7 +40,7 @@ def test_a_mistyped_flag_is_refused_with_the_right_one(line, message, capsys):
         ("--mc2 --use-ascend-mc2 --moe-bmm-mc2 mc2-run", None, "--mc2 --use-ascend-mc2 --moe-bmm-mc2 mc2-run"),
     ],
 )
-def test_targets_may_stand_apart_and_other_words_stay_the_scripts(line, targets, rest, tmp_path, monkeypatch):
+def test_targets_may_be_separate_words_and_other_words_stay_the_scripts(line, targets, rest, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "linear_probe.py").touch()
     args, left = parse(line)

@@ -130,7 +130,7 @@ def test_transformers_model_reads_no_key_that_mc2_has_not_heard_of(family, bases
     transformers.AutoModelForCausalLM.from_config(config)(hf_models.tokens(), use_cache=False)
     keys = {key for key in read - set(dir(transformers.PretrainedConfig())) if not key.startswith("_")}
     assert "rms_norm_eps" in keys
-    unheard_of = keys - architecture.FAMILIES[family].honoured - architecture._WITHOUT_EFFECT - REFUSED - HARMLESS
+    unheard_of = keys - architecture.FAMILIES[family].applied - architecture._WITHOUT_EFFECT - REFUSED - HARMLESS
     assert not unheard_of, sorted(unheard_of)
 
 
@@ -375,7 +375,7 @@ def test_a_model_that_contradicts_the_checkpoint_is_refused(bases):
     mc2.hf.load(
         bases["qwen3"], mtp_num_layers=None, hidden_size=32, hidden_dropout=0.1, recompute_granularity="selective"
     )
-    with pytest.raises(ValueError, match=r"has no config\.json"):  # on every rank, though only one host lacks it
+    with pytest.raises(ValueError, match=r"has no config\.json"):  # on every rank, though only one machine lacks it
         mc2.hf.load(bases["qwen3"].parent if dist.get_rank() else bases["qwen3"])
     checkpoint = Checkpoint(bases["qwen3"])
     for options, message in (

@@ -109,9 +109,9 @@ def test_a_kernel_that_overwrites_main_grad_is_found():
 @on_ranks(2, cpu_only=True)
 @pytest.mark.parametrize("scale", ["x1_scale", "x2_scale"])
 def test_an_operator_that_reads_a_neighbours_int8_scale_is_found(scale):
-    with fake_npu.installed() as double:
-        scatter = double.npu_mm_reduce_scatter_base
-        double.npu_mm_reduce_scatter_base = lambda *args, **options: scatter(
+    with fake_npu.installed() as fake:
+        scatter = fake.npu_mm_reduce_scatter_base
+        fake.npu_mm_reduce_scatter_base = lambda *args, **options: scatter(
             *args, **{name: value.roll(1) if name == scale else value for name, value in options.items()}
         )
         found = on_the_operators("int8")
@@ -121,9 +121,9 @@ def test_an_operator_that_reads_a_neighbours_int8_scale_is_found(scale):
 @on_ranks(2, cpu_only=True)
 @pytest.mark.parametrize(("factors", "where"), [((2, 2), "in the output"), ((1, 1.01), "differ between ranks")])
 def test_an_all_reduce_that_is_wrong_or_differs_between_ranks_is_found(factors, where):
-    with fake_npu.installed() as double:
-        operator = double.npu_mm_all_reduce_base
-        double.npu_mm_all_reduce_base = lambda *args: operator(*args) * factors[dist.get_rank()]
+    with fake_npu.installed() as fake:
+        operator = fake.npu_mm_all_reduce_base
+        fake.npu_mm_all_reduce_base = lambda *args: operator(*args) * factors[dist.get_rank()]
         found = on_the_operators("all-reduce")
     assert (found.result, found.why.endswith(where)) == ("FAILED", True)
 
