@@ -1,6 +1,6 @@
-"""A benchmark, not a test: the host time of a call whose Ascend operator is a no-op.
+"""A benchmark, not a test: the CPU time of a call whose Ascend operator is a no-op.
 
-torchrun --standalone --nproc-per-node 2 -m tests.host_time
+torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m tests.host_time
 """
 
 import statistics
@@ -32,10 +32,10 @@ def print_microseconds(calls):
     samples = {name: [] for name in calls}
     for _ in range(SAMPLES):  # in turn, so that a drift in the machine's speed falls on all alike
         for name, call in calls.items():
-            start = time.perf_counter()
+            start = time.thread_time()
             for _ in range(CALLS):
                 call()
-            samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
+            samples[name].append((time.thread_time() - start) / CALLS * 1e6)
     for name, times in samples.items():
         print(f"{name:32}{min(times):6.1f} us at best, {statistics.median(times):6.1f} in the median")
 
@@ -53,15 +53,15 @@ def main():
     gathered, scattered, w = (x.new_empty(32, 256), x.new_empty(0)), x.new_empty(8, 256), column.weight.detach().t()
     communicator = types.SimpleNamespace(get_hccl_comm_name=lambda rank: "name")
 
-    with fake_npu.installed() as double:
-        double.npu_all_gather_base_mm = lambda *args, **kwargs: gathered
-        double.npu_mm_reduce_scatter_base = lambda *args, **kwargs: scattered
-        double.communicator = lambda group: communicator
+    with fake_npu.installed() as fake:
+        fake.npu_all_gather_base_mm = lambda *args, **kwargs: gathered
+        fake.npu_mm_reduce_scatter_base = lambda *args, **kwargs: scattered
+        fake.communicator = lambda group: communicator
         mc2.enable(backend="ascend")
         calls = {
             "all_gather_matmul": partial(mc2.all_gather_matmul, x.detach(), w, group),
             "matmul_reduce_scatter": partial(mc2.matmul_reduce_scatter, x.detach(), w, group),
-            "a bare autograd Function": partial(Bare.apply, x, column.weight, double.npu_all_gather_base_mm),
+            "a bare autograd Function": partial(Bare.apply, x, column.weight, fake.npu_all_gather_base_mm),
             "column_parallel_linear": partial(mc2.column_parallel_linear, x, column.weight, group=group),
             "row_parallel_linear": partial(mc2.row_parallel_linear, x, row.weight, group=group),
             "Megatron's column layer, whole": partial(column, x),

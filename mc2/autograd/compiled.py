@@ -73,13 +73,7 @@ def _result_like(x: Tensor, features: int, gathers: bool, name: Any, sizes: _Siz
 
 @torch.library.custom_op("mc2::linear_backward", mutates_args=())
 def _backward(
-    grad: Tensor,
-    x: Tensor | None,
-    weight: Tensor | None,
-    is_column: bool,
-    group: str,
-    settings: str,
-    sizes: _Sizes,
+    grad: Tensor, x: Tensor | None, weight: Tensor | None, is_column: bool, group: str, settings: str, sizes: _Sizes
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the input and the weight, each empty if it is not needed."""
     for_input, for_weight, _ = passes.backward(grad, x, weight, _options(is_column, group, settings, sizes))
@@ -88,13 +82,7 @@ def _backward(
 
 @_backward.register_fake
 def _backward_shapes(
-    grad: Tensor,
-    x: Tensor | None,
-    weight: Tensor | None,
-    is_column: bool,
-    group: str,
-    settings: str,
-    sizes: _Sizes,
+    grad: Tensor, x: Tensor | None, weight: Tensor | None, is_column: bool, group: str, settings: str, sizes: _Sizes
 ) -> tuple[Tensor, Tensor]:
     return (
         grad.new_empty(0) if weight is None else _result_like(grad, weight.shape[1], not is_column, group, sizes),

@@ -1,4 +1,4 @@
-"""A vocabulary-parallel embedding: its lookup is the step of a scatter, and its gradient that of a gather."""
+"""A vocabulary-parallel embedding: its lookup is the callback of a scatter, and its gradient that of a gather."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from mc2.core.call import GATHER, SCATTER, ParallelContext
 from mc2.ops import dispatch
 from mc2.ops.operations import as_matrix, move, shaped, transfer_call
 
-_STEP = "lookup"
+_COMPUTE = "lookup"
 
 
 def embedding(
@@ -46,20 +46,21 @@ class _Embedding(torch.autograd.Function):
         # Another rank's token reads any row and is then blanked. On one row, backward's additions would queue up.
         rows, blank = own.remainder(len(weight)), ((own < 0) | (own >= len(weight)))[:, None]
         ctx.save_for_backward(rows, blank)
-        ctx.parallel, ctx.shape, ctx.fused_into = parallel, weight.shape, weight if accumulate_main_grad else None
+        ctx.parallel, ctx.shape = parallel, weight.shape
+        ctx.accumulate_into = weight if accumulate_main_grad else None
 
         def produce(piece: Piece, out: Tensor) -> None:
             torch.index_select(weight.detach(), 0, piece.read(rows), out=out).masked_fill_(piece.read(blank), 0)
 
         shape = torch.Size((*ids.shape, weight.shape[1]))
-        call, length = transfer_call(SCATTER, _STEP, shape, weight, parallel)
-        out = shaped(dispatch.reduce(call, parallel, produce), length, shape)
-        return out if added is None else out.add_(added.narrow(0, parallel.group.rank() * length, length))
+        call, outer = transfer_call(SCATTER, _COMPUTE, shape, weight, parallel)
+        out = shaped(dispatch.reduce(call, parallel, produce), outer)
+        return out if added is None else out.add_(added.narrow(0, parallel.group.rank() * len(out), len(out)))
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, blank), main_grad = ctx.saved_tensors, getattr(ctx.fused_into, "main_grad", None)
+        (rows, blank), main_grad = ctx.saved_tensors, getattr(ctx.accumulate_into, "main_grad", None)
         trains, keeps, *_ = ctx.needs_input_grad
         # A frequent token's sum needs more than 16 bits, and an fp32 copy of the table costs more than the gather.
         if not trains or (grad if main_grad is None else main_grad).itemsize < 4:
@@ -77,8 +78,6 @@ class _Embedding(torch.autograd.Function):
             total = zeros if main_grad is None else main_grad
             total.index_add_(0, piece.read(rows), arrived.masked_fill(piece.read(blank), 0).to(total.dtype))
 
-        call, length = transfer_call(
-            GATHER, _STEP, grad.shape, grad, ctx.parallel, is_backward=True, keep_gathered=keeps
-        )
-        kept = dispatch.gather(call, ctx.parallel, as_matrix(grad), consume)
-        return dense(), None if kept is None else shaped(kept, length, grad.shape), None, None, None, None
+        call, outer = transfer_call(GATHER, _COMPUTE, grad.shape, grad, ctx.parallel, is_backward=True)
+        kept = dispatch.gather(call._replace(keep_gathered=keeps), ctx.parallel, as_matrix(grad), consume)
+        return dense(), None if kept is None else shaped(kept, outer), None, None, None, None

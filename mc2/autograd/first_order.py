@@ -1,7 +1,7 @@
 """Making a second derivative an error.
 
 torch's ``once_differentiable`` does so only if the incoming gradient needs a gradient itself. That of a plain sum does
-not, so a gradient penalty would be dropped without a word.
+not, so a gradient penalty would be dropped silently.
 """
 
 import functools

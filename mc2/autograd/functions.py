@@ -1,6 +1,6 @@
 """The four Functions, run by Megatron's layers and the public linears. ``weight`` is ``[out, in]``, as in Megatron."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,30 +8,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from mc2.autograd import compiled
-from mc2.autograd.linear import Recomputation, SavedLinear, save_and_forward
+from mc2.autograd.linear import Recomputation, SavedLinear, forward_for
 from mc2.autograd.passes import COLUMN, LOCAL, ROW, Layout, LinearOptions
 from mc2.ops.operands import Group, parallel_context, process_group
-
-
-def _forward(layout: Layout, frozen: bool) -> Callable[..., Any]:
-    def forward(
-        ctx: Any,
-        input_: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        group: Group | LinearOptions,  # ``linear`` passes all of its options here, and then the last two arguments
-        gradient_accumulation_fusion: bool = False,
-        sizes: Sequence[int] | None = None,
-        recomputation: Recomputation | None = None,
-        side_tensor: Tensor | None = None,
-    ) -> Any:
-        if not isinstance(options := group, LinearOptions):
-            options = LinearOptions(layout, parallel_context(options, sizes), gradient_accumulation_fusion)
-        side_tensors = () if side_tensor is None else (side_tensor,)
-        out, _, moved = save_and_forward(ctx, input_, weight, bias, options, frozen, recomputation, side_tensors)
-        return (out, *moved) if moved else out
-
-    return staticmethod(forward)
 
 
 class ColumnSeqParallelLinear(SavedLinear):
@@ -40,7 +19,7 @@ class ColumnSeqParallelLinear(SavedLinear):
     With ``gradient_accumulation_fusion`` the weight's gradient is added to its ``main_grad``, if it has one.
     """
 
-    forward = _forward(COLUMN, frozen=False)
+    forward = forward_for(COLUMN, frozen=False)
 
 
 class RowSeqParallelLinear(SavedLinear):
@@ -49,25 +28,25 @@ class RowSeqParallelLinear(SavedLinear):
     The bias gradient covers this rank's tokens. The caller sums it over the group, as Megatron does.
     """
 
-    forward = _forward(ROW, frozen=False)
+    forward = forward_for(ROW, frozen=False)
 
 
 class ColumnSeqParallelLinearWithFrozenWeight(ColumnSeqParallelLinear):
     """The column Function with no weight gradient. It saves no input and gathers nothing in backward."""
 
-    forward = _forward(COLUMN, frozen=True)
+    forward = forward_for(COLUMN, frozen=True)
 
 
 class RowSeqParallelLinearWithFrozenWeight(RowSeqParallelLinear):
     """The row Function with no weight gradient. It saves no input and keeps no gathered gradient."""
 
-    forward = _forward(ROW, frozen=True)
+    forward = forward_for(ROW, frozen=True)
 
 
 class ParallelLinear(SavedLinear):
     """For the layouts without sequence parallelism."""
 
-    forward = _forward(LOCAL, frozen=False)
+    forward = forward_for(LOCAL, frozen=False)
 
 
 def linear(

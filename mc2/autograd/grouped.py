@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from mc2.autograd.first_order import Gradients, first_order_only
-from mc2.autograd.precision import Precision
+from mc2.autograd.precision import Precision, restore, values_and_scale
 from mc2.autograd.weight_grad import added_to_main_grad
 from mc2.backends import grouped
 from mc2.backends.grouped import Groups
-from mc2.core.eight_bit import Operand, Quantized, values_of
+from mc2.core.eight_bit import Operand
 
 FusedProduct = Callable[[Tensor, Sequence[Any], bool, bool], tuple[Tensor, Tensor | None]]
 """A product with a transfer. It takes the rows, the matrices, whether this is backward, and whether to return the
@@ -49,12 +49,10 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.trains = any(ctx.needs_input_grad[5:])
         keeps = ctx.trains and bool(ctx.next_functions)
         rows, cast = _cast(precision, x, matrices, backward=False)
-        out, kept = (
-            fused(x, cast, False, keeps) if fused else (grouped.product(rows, cast, groups, x.dtype), values_of(rows))
-        )
+        values, ctx.scale = values_and_scale(rows)
+        out, kept = fused(x, cast, False, keeps) if fused else (grouped.product(rows, cast, groups, x.dtype), values)
         ctx.groups, ctx.main_grad, ctx.fused, ctx.precision = groups, main_grad, fused, precision
-        ctx.scale = rows.scale if isinstance(rows, Quantized) else None
-        ctx.quantized = [None if isinstance(matrix, Tensor) else matrix for matrix in matrices]
+        ctx.frozen = [None if isinstance(matrix, Tensor) else matrix for matrix in matrices]  # these cannot be saved
         ctx.save_for_backward(kept if keeps else None, *(m if isinstance(m, Tensor) else None for m in matrices))
         return out
 
@@ -62,26 +60,19 @@ class _GroupedLinear(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (x, *matrices), grad_input, needs_input = ctx.saved_tensors, None, ctx.needs_input_grad[0]
-        matrices = [quantized or matrix for quantized, matrix in zip(ctx.quantized, matrices, strict=True)]
+        matrices = [frozen or matrix for frozen, matrix in zip(ctx.frozen, matrices, strict=True)]
         rows, cast = _cast(ctx.precision, grad.contiguous(), matrices if needs_input else (), backward=True)
         if ctx.fused:
             grad_input, rows = ctx.fused(rows, matrices, True, ctx.trains)
         elif needs_input:
             grad_input = grouped.product(rows, [matrix.t() for matrix in cast], ctx.groups, grad.dtype)
         grads: Sequence[Tensor | None] = [None] * len(matrices)
-        x = x if ctx.scale is None else Quantized(x, ctx.scale)
+        x = x if x is None else restore(x, ctx.scale)
         if ctx.trains and ctx.main_grad is not None:
             grouped.accumulate(x, rows, ctx.groups, grad.dtype, ctx.main_grad)
         elif ctx.trains:
             grads = grouped.weight_gradients(x, rows, ctx.groups, grad.dtype).unbind()
-        return (
-            grad_input,
-            None,
-            None,
-            None,
-            None,
-            *(None if q else g for q, g in zip(ctx.quantized, grads, strict=True)),
-        )
+        return grad_input, *[None] * 4, *(None if frozen else g for frozen, g in zip(ctx.frozen, grads, strict=True))
 
 
 def _cast(
@@ -94,15 +85,13 @@ def _cast(
 
 class _Unbind(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, weight: Tensor, shape: tuple[int, int, int], accumulate_main_grad: bool
-    ) -> tuple[Tensor, ...]:
-        ctx.fused_into, ctx.shape = weight if accumulate_main_grad else None, weight.shape
-        ctx.set_materialize_grads(not accumulate_main_grad)
+    def forward(ctx: Any, weight: Tensor, shape: tuple[int, int, int], accumulates: bool) -> tuple[Tensor, ...]:
+        ctx.accumulate_into, ctx.shape = weight if accumulates else None, weight.shape
+        ctx.set_materialize_grads(not accumulates)
         return weight.detach().view(shape).unbind()
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
-        fused_into = ctx.fused_into
-        return torch.stack(grads).view(ctx.shape) if fused_into is None else added_to_main_grad(fused_into), None, None
+        weight = ctx.accumulate_into
+        return torch.stack(grads).view(ctx.shape) if weight is None else added_to_main_grad(weight), None, None

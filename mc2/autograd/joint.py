@@ -1,7 +1,6 @@
 """Column linears that read one input, run as one linear whose weight is theirs, one under the other."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from mc2.autograd import passes
 from mc2.autograd.first_order import Gradients, first_order_only
 from mc2.autograd.passes import COLUMN, LinearOptions
+from mc2.backends.pieces import joined
 from mc2.core.call import ParallelContext
 from mc2.ops.operands import checked_operands
 
@@ -19,21 +19,10 @@ def column_linears(x: Tensor, weights: Sequence[Tensor], parallel: ParallelConte
     return _JointLinear.apply(x, LinearOptions(COLUMN, parallel), dim, *weights)
 
 
-def _joined(weights: Sequence[Tensor]) -> Tensor:
-    """``torch.cat(weights)``, which copies nothing if they already lie side by side in one storage."""
-    first = weights[0]
-    if all(weight.is_contiguous() for weight in weights) and all(
-        a.untyped_storage() is b.untyped_storage() and a.data_ptr() + a.nbytes == b.data_ptr()
-        for a, b in pairwise(weights)
-    ):
-        return first.as_strided((sum(map(len, weights)), first.shape[1]), (first.shape[1], 1))
-    return torch.cat([*weights])
-
-
 class _JointLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, options: LinearOptions, dim: int, *weights: Tensor) -> tuple[Tensor, ...]:
-        x, w = checked_operands(x, _joined(weights).t())
+        x, w = checked_operands(x, joined(weights).t())
         needs_input, _, _, *trains = ctx.needs_input_grad
         keeps = any(trains) and not options.parallel.settings.all_gather_recomputation
         out, gathered, _ = passes.forward(x, w, None, options, (), keeps and bool(ctx.next_functions))
@@ -57,7 +46,7 @@ class _JointLinear(torch.autograd.Function):
         grad_input, grad_weight, _ = passes.backward(
             torch.cat([grad.movedim(ctx.dim, 0) for grad in used.values()], -1),
             x if any(trains[index] for index in used) else None,
-            _joined([weights[index] for index in used]) if needs_input else None,
+            joined([weights[index] for index in used]) if needs_input else None,
             ctx.options,
         )
         parts = () if grad_weight is None else grad_weight.split([len(weights[index]) for index in used])

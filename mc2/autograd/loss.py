@@ -66,7 +66,7 @@ class _Softmax(NamedTuple):
     label: Tensor  # counted from this rank's first word
     maximum: Tensor  # of the logits over the whole vocabulary
     total: Tensor  # of exp(logit - maximum)
-    missing: Tensor  # 1 less the label's probability
+    missing: Tensor  # 1 minus the label's probability
     share: Tensor  # turns this rank's product of softmax and weight into its term of the input's gradient
 
 
@@ -80,26 +80,26 @@ class _LinearCrossEntropy(torch.autograd.Function):
         _check(x, w, labels, parallel.group.size() if gathers else 1)
         for_input, trains = (records and needs for needs in ctx.needs_input_grad[:2])
         label = labels.reshape(-1, 1).long() - parallel.group.rank() * len(weight)
-        step = _Step(w, label, words, for_input)
+        forward = _Forward(w, label, words, for_input)
         if gathers:
             call, _ = transfer_call(GATHER, "cross_entropy", x.shape, x, parallel, n=w.shape[1], keep_gathered=trains)
-            whole = dispatch.gather(call, parallel, as_matrix(x), step.consume)
+            whole = dispatch.gather(call, parallel, as_matrix(x), forward.consume)
         else:
             unfused = Unfused(parallel.layer, parallel.group, len(label), len(w), len(weight), x)
             unfused.record(REFERENCE, "the fused loss has no input to gather")
-            step.consume(piece_of((0, len(label))), whole := as_matrix(x), ())
-        loss, softmax = _combine(step.statistics, label, parallel)
+            forward.consume(piece_of((0, len(label))), whole := as_matrix(x), ())
+        loss, softmax = _combine(forward.statistics, label, parallel)
         ctx.options, ctx.shape, ctx.dtype, ctx.words = options, (*labels.shape, x.shape[-1]), x.dtype, words
         # Saved-tensor hooks may hand backward a copy of the weight, and main_grad is on the Parameter itself.
-        ctx.fused_into = weight if options.accumulate_main_grad and trains and weight.is_leaf else None
-        ctx.save_for_backward(weight, whole if trains else None, step.product, *softmax)
+        ctx.accumulate_into = weight if options.accumulate_main_grad and trains and weight.is_leaf else None
+        ctx.save_for_backward(weight, whole if trains else None, forward.product, *softmax)
         return loss.view(labels.shape).data  # a view could not be changed in place
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         weight, x, product, *columns = ctx.saved_tensors
-        softmax, grad = _Softmax(*columns), grad.reshape(-1, 1)
+        softmax, grad, accumulate_into = _Softmax(*columns), grad.reshape(-1, 1), ctx.accumulate_into
         with (
             nullcontext(lambda: None)
             if product is None
@@ -111,7 +111,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 overlapped=x is not None,
             )
         ) as grad_input:
-            grad_weight = None if x is None else _weight_gradient(x, weight, ctx.words, softmax, grad, ctx.fused_into)
+            grad_weight = None if x is None else _weight_gradient(x, weight, ctx.words, softmax, grad, accumulate_into)
             return grad_input(), grad_weight, None, None, None, None
 
 
@@ -154,7 +154,7 @@ class _Block:
         return logits if logits.dtype == memory.dtype else memory[: logits.numel()].view_as(logits).copy_(logits)
 
 
-class _Step:
+class _Forward:
     """Fills in each token's largest logit, its label's logit, and the sum of exp(logit - largest) over the others.
 
     All three cover this rank's words. ``product`` is the softmax of those others, times the weight.
@@ -184,7 +184,7 @@ class _Step:
 
 
 def _combine(statistics: Tensor, label: Tensor, parallel: ParallelContext) -> tuple[Tensor, _Softmax]:
-    """The loss, with the same bits on every rank. One small gather stands for Megatron's three all-reduces."""
+    """The loss, with the same bits on every rank. One small gather replaces Megatron's three all-reduces."""
     maxima, targets, sums = move(GATHER, statistics[None], parallel, backward=False).split(1, dim=-1)
     maximum, target, rank = maxima.amax(0), targets.amax(0), parallel.group.rank()
     scales = (maxima - maximum).exp()
@@ -205,9 +205,9 @@ def _input_terms(product: Tensor, weight: Tensor, softmax: _Softmax, grad: Tenso
 
 
 def _weight_gradient(
-    x: Tensor, weight: Tensor, own_words: int, softmax: _Softmax, grad: Tensor, fused_into: Any
+    x: Tensor, weight: Tensor, own_words: int, softmax: _Softmax, grad: Tensor, accumulate_into: Any
 ) -> Tensor | None:
-    main_grad = getattr(fused_into, "main_grad", None)
+    main_grad = getattr(accumulate_into, "main_grad", None)
     scale, at_label = grad / softmax.total, -grad * softmax.missing
     sums = weight.new_zeros(weight.shape) if main_grad is None else main_grad
     block = _Block(len(weight), len(x), x)
@@ -220,7 +220,7 @@ def _weight_gradient(
         logits.scatter_(1, index, torch.where(owned, at_label, logits.gather(1, index)))
         part.main_grad = sums[words]  # type: ignore[attr-defined]
         weight_gradient(x, block.rounded(logits), part, x.dtype)
-    return sums if main_grad is None else added_to_main_grad(fused_into)
+    return sums if main_grad is None else added_to_main_grad(accumulate_into)
 
 
 def _find(label: Tensor, words: int) -> tuple[Tensor, Tensor]:

@@ -46,12 +46,10 @@ def forward(
 ) -> Product:
     """``x`` and ``w``, the transposed weight, have been checked. ``rows`` is ``x`` in the options' precision."""
     layout, parallel, _, precision = options
-    cast = (
-        None
-        if precision is None or rows is None
-        else (rows, precision.weight(w.t(), x.dtype, layout.forward, False).t())
-    )
-    result = product(layout.forward, x, w, parallel, cast=cast, side_tensors=side_tensors, keep_gathered=keep_gathered)
+    cast = None
+    if precision is not None and rows is not None:
+        cast = rows, precision.weight(w.t(), x.dtype, layout.forward, False).t()
+    result = product(layout.forward, x, w, parallel, cast, side_tensors, keep_gathered)
     if bias is not None:
         result.out.add_(bias)
     return result
@@ -63,9 +61,9 @@ def backward(
     weight: Tensor | None,
     options: LinearOptions,
     side_tensors: Sequence[Tensor] = (),
-    fused_into: Tensor | None = None,
+    accumulate_into: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Sequence[Tensor]]:
-    """The gradients of the input, the weight and the riders.
+    """The gradients of the input, the weight and the side tensors.
 
     ``x`` is None if the weight needs no gradient, and ``weight`` is None if the input needs none. With
     ``all_gather_recomputation`` off, a column layer's ``x`` is already gathered.
@@ -85,9 +83,9 @@ def backward(
         def for_weight(whole_grad: Operand = rows) -> None:
             nonlocal grad_weight
             if x is not None and (whole := whole_input()) is not None:
-                grad_weight = weight_gradient(scaled_like(x, as_matrix(whole)), whole_grad, fused_into, grad.dtype)
+                grad_weight = weight_gradient(scaled_like(x, as_matrix(whole)), whole_grad, accumulate_into, grad.dtype)
 
-        # A sum travels behind the weight's matmul. A gathered gradient is kept for it.
+        # The weight's matmul hides a sum's transfer. A gathered gradient is kept for that matmul.
         work: Callable[[], None] | None = for_weight if x is not None and op in (SCATTER, ALL_REDUCE) else None
         if weight is None:
             side_tensors = [move(op, side_tensor, parallel, backward=True) for side_tensor in side_tensors]

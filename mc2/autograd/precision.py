@@ -8,7 +8,7 @@ from torch import Tensor
 from mc2.backends import scaled
 from mc2.core import fp8
 from mc2.core.call import GATHER, ParallelContext
-from mc2.core.eight_bit import Operand
+from mc2.core.eight_bit import Operand, Quantized
 from mc2.ops.operations import move
 
 
@@ -38,3 +38,15 @@ class Fp8:
 
 
 FP8 = Fp8()
+
+
+def values_and_scale(rows: Operand) -> tuple[Tensor, Tensor | None]:
+    """What a forward saves of its converted rows."""
+    return rows if isinstance(rows, Quantized) else (rows, None)
+
+
+def restore(saved: Tensor, scale: Tensor | None) -> Operand:
+    """The converted rows again, from their saved values or from a recomputed input."""
+    if scale is None:
+        return saved
+    return Quantized(saved, scale) if saved.itemsize == 1 else fp8.scaled(saved, fp8.VALUES, scale)

@@ -1,36 +1,34 @@
-"""Weight gradients, and Megatron's gradient accumulation fusion."""
+"""Weight gradients, and adding them to Megatron's ``main_grad``."""
 
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mc2.backends import scaled
-from mc2.core.eight_bit import Operand, Quantized
+from mc2.core.eight_bit import Operand, values_of
 from mc2.core.ranges import phase
 
 EXTENSION = "fused_weight_gradient_mlp_cuda"
 """Apex's module of accumulating matmuls. Megatron imports it if it can; MindSpeed supplies one for NPUs."""
 
 
-def weight_gradient(x: Operand, grad_output: Operand, fused_into: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """``grad_output.T @ x`` for autograd, unless it can go straight into ``fused_into.main_grad``."""
+def weight_gradient(x: Operand, grad: Operand, accumulate_into: Any, dtype: torch.dtype) -> Tensor | None:
+    """``grad.T @ x`` for autograd, unless it can go straight into ``accumulate_into.main_grad``."""
     with phase("weight_grad"):
-        main_grad = getattr(fused_into, "main_grad", None)
-        if isinstance(x, Quantized) and isinstance(grad_output, Quantized) and scaled.takes(grad_output.t(), x, dtype):
+        main_grad = getattr(accumulate_into, "main_grad", None)
+        if scaled.takes(transposed := grad.t(), x, dtype):
             precise = dtype if main_grad is None else main_grad.dtype  # a sum over tokens can overflow fp16
-            product = x.scale.new_empty(grad_output.shape[1], x.shape[1], dtype=precise)
-            scaled.multiply(grad_output.t(), x, product)
-            if fused_into is None or main_grad is None:
+            product = scaled.multiply(transposed, x, values_of(x).new_empty(grad.shape[1], x.shape[1], dtype=precise))
+            if main_grad is None:
                 return product
             main_grad.add_(product)
-            return added_to_main_grad(fused_into)
-        x, grad_output = x.to(dtype), grad_output.to(dtype)
-        if fused_into is None or main_grad is None:
-            return grad_output.t().mm(x)
-        if x.numel() and grad_output.numel():
-            _accumulate_fastest(x, grad_output, main_grad)
-        return added_to_main_grad(fused_into)
+        elif main_grad is None:
+            return transposed.to(dtype).mm(x.to(dtype))
+        elif x.shape.numel() and grad.shape.numel():
+            _accumulate_fastest(x.to(dtype), grad.to(dtype), main_grad)
+        return added_to_main_grad(accumulate_into)
 
 
 def added_to_main_grad(weight: Tensor) -> Tensor | None:

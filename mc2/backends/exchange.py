@@ -36,7 +36,7 @@ class Exchange:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # If every rank catches a step's error and goes on, no message may be left for the next call to meet.
+        # If every rank catches a callback's error and goes on, no message may be left for the next call to meet.
         if isinstance(error, Exception):
             with contextlib.suppress(RuntimeError):
                 for works, buffers in self._in_flight:
@@ -114,7 +114,7 @@ class Exchange:
         places = received.split_with_sizes(counts)
         places[self._rank].copy_(blocks[self._rank])
         # Each rank starts with its next neighbour, so that no rank is everyone's first target.
-        peers = [(self._rank + step) % len(counts) for step in range(1, len(counts))]
+        peers = [(self._rank + offset) % len(counts) for offset in range(1, len(counts))]
         batch = [
             dist.P2POp(op, tensors[peer], dist.get_global_rank(group, peer), group, tag)
             for op, tensors in ((dist.irecv, places), (dist.isend, blocks))

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from mc2.backends import scaled
-from mc2.backends.ascend.limits import vendor
+from mc2.backends.ascend.limits import HALF_DTYPES, vendor
 from mc2.backends.matmul import multiply
 from mc2.core.collectives import movable
 from mc2.core.eight_bit import Operand, Quantized, scaled_like, values_of
 
 _MOST_GROUPS, _MOST_FEATURES = 128, 65535
-_DTYPES = (torch.float16, torch.bfloat16)  # a list of fp32 weights is not documented
 # Its kernel adds a 16-bit product to an fp32 buffer without rounding it first.
 _MINDSPEEDS_ACCUMULATION = "mindspeed.ops.npu_groupmatmul_add"
 
@@ -63,8 +62,8 @@ def weight_gradients(
 def accumulate(x: Operand, grad: Operand, groups: Groups, dtype: torch.dtype, main_grad: Tensor) -> None:
     """Add ``weight_gradients`` to ``main_grad``."""
     extension = sys.modules.get(_MINDSPEEDS_ACCUMULATION)
-    is_widened = values_of(x).itemsize == 2 and main_grad.itemsize == 4
-    if extension and is_widened and _takes_kernel(x, grad.shape[1], groups, dtype):
+    adds_half_to_fp32 = values_of(x).itemsize == 2 and main_grad.itemsize == 4
+    if extension and adds_half_to_fp32 and _takes_kernel(x, grad.shape[1], groups, dtype):
         extension.npu_groupmatmul_add_fp32(x, grad, groups.ends, main_grad.flatten(0, 1))
     elif x.shape[0]:
         main_grad.add_(weight_gradients(x, grad, groups, dtype, main_grad.dtype))
@@ -95,6 +94,6 @@ def _scaled_kernel(x: Quantized, w: Quantized, groups: Groups, dtype: torch.dtyp
 
 
 def _takes_kernel(x: Operand, width: int, groups: Groups, dtype: torch.dtype) -> bool:
-    """Each rank may choose for itself, since nothing is transferred."""
+    """Each rank may choose for itself, since nothing is transferred. A list of fp32 weights is not documented."""
     fits = len(groups.counts) <= _MOST_GROUPS and max(x.shape[1], width) <= _MOST_FEATURES
-    return groups.ends is not None and x.shape[0] > 0 and dtype in _DTYPES and fits
+    return groups.ends is not None and x.shape[0] > 0 and dtype in HALF_DTYPES and fits

@@ -1,4 +1,4 @@
-"""The usual step: a matmul for each piece, or else the vendor's operator for the whole."""
+"""The usual callback: a matmul for each piece, or else the vendor's operator for the whole."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Product(NamedTuple):
 def multiply(x: Operand, w: Operand, out: Tensor) -> Tensor:
     """``x @ w`` in the dtype of ``out``, which an autocast region around the call cannot change."""
     with phase("matmul"):
-        if isinstance(x, Quantized) and isinstance(w, Quantized) and scaled.takes(x, w, out.dtype):
+        if scaled.takes(x, w, out.dtype):
             return scaled.multiply(x, w, out)
         return torch.mm(x.to(out.dtype), w.to(out.dtype), out=out)
 
@@ -33,18 +33,18 @@ def run(
 ) -> Product:
     """``x`` is a contiguous matrix, and ``w`` has any strides."""
     if plan.backend == "ascend":
-        # The riders have arrived before the operator starts, so it never shares its communicator.
+        # The side tensors have arrived before the operator starts, so it never shares its communicator.
         side_tensors = side_tensors and [reference.move(call, side_tensor) for side_tensor in side_tensors]
-        return Product(*operators.run(call, x, w), side_tensors)
+        out, gathered = operators.run(call, x, w)
+        return Product(out, gathered, side_tensors)
     transfers = TRANSFERS[plan.backend]
-    by_kernel = isinstance(w, Quantized) and plan != REFERENCE and scaled.takes(x, w, call.dtype)
-    matrix = scaled.laid_out(w) if by_kernel else w.to(call.dtype)  # type: ignore[arg-type]
+    by_kernel = plan != REFERENCE and scaled.takes(x, w, call.dtype)
+    matrix = scaled.laid_out(w) if by_kernel else w.to(call.dtype)
     if call.op != GATHER:
         whole = x if by_kernel else x.to(call.dtype)
         summed = transfers.reduce(
             call, plan, lambda piece, out: multiply(_read(piece, whole), matrix, out), side_tensors, work
         )
-        assert summed.rows is not None
         return Product(summed.rows, None, summed.side_tensors)
 
     out = call.new_rows(call.rows)

@@ -1,4 +1,4 @@
-"""Cutting the group's rows into pieces, and the steps that are called for each."""
+"""Cutting the group's rows into pieces, and the callbacks that are called for each."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -40,7 +40,7 @@ class Piece(NamedTuple):
 
 
 Consume = Callable[[Piece, Tensor, Sequence[Tensor]], object]
-"""Takes a piece, its gathered rows, and its rows of each rider."""
+"""Takes a piece, its gathered rows, and its rows of each side tensor."""
 Produce = Callable[[Piece, Tensor], object]
 """Takes a piece, and fills the second argument with this rank's term of its sum."""
 
@@ -61,12 +61,12 @@ class Round(NamedTuple):
 
 def piece_of(*spans: tuple[int, int]) -> Piece:
     """Each span is a first row and a length."""
-    joined: list[slice] = []
+    merged: list[slice] = []
     for start, length in spans:
         if length:
-            follows = joined and joined[-1].stop == start
-            joined.append(slice(joined.pop().start if follows else start, start + length))
-    return Piece(tuple(joined) or (slice(0, 0),), sum(length for _, length in spans))
+            follows = merged and merged[-1].stop == start
+            merged.append(slice(merged.pop().start if follows else start, start + length))
+    return Piece(tuple(merged) or (slice(0, 0),), sum(length for _, length in spans))
 
 
 @functools.lru_cache(maxsize=64)
@@ -89,6 +89,17 @@ def rounds_of(
 
 
 def bounds(total: int, weights: Iterable[float]) -> list[tuple[int, int]]:
-    """The first row and the end of each part, less those that a small ``total`` leaves empty."""
+    """The first row and the end of each part, without those that a small ``total`` leaves empty."""
     sums = list(accumulate(weights, initial=0.0))
     return [(first, end) for first, end in pairwise(round(total * part / sums[-1]) for part in sums) if end > first]
+
+
+def joined(matrices: Sequence[Tensor]) -> Tensor:
+    """``torch.cat(matrices)``, which copies nothing if they already lie side by side in one storage."""
+    first = matrices[0]
+    if all(matrix.is_contiguous() for matrix in matrices) and all(
+        a.untyped_storage() is b.untyped_storage() and a.data_ptr() + a.nbytes == b.data_ptr()
+        for a, b in pairwise(matrices)
+    ):
+        return first.as_strided((sum(map(len, matrices)), first.shape[1]), (first.shape[1], 1))
+    return torch.cat([*matrices])

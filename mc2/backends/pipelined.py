@@ -3,7 +3,7 @@
     gather    link     |   0   |  1 | 2|                scatter   compute  |0 |  1 |   2   |  own rows  | sum
               compute  | own rows |   0   |  1 | 2|               link        |0 |  1 |   2   |
 
-A round holds rows of every peer, so all links of a mesh are busy, and its step is called once.
+A round holds rows of every peer, so all links of a mesh are busy, and its callback runs once.
 """
 
 from collections import deque
@@ -31,9 +31,7 @@ def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, sid
                 own.copy(kept, x)
         side_tensors = [wait() for wait in side_waits]
         for round_ in rounds:
-            consume(
-                round_.piece, arriving.popleft()(), [round_.piece.read(side_tensor) for side_tensor in side_tensors]
-            )
+            consume(round_.piece, arriving.popleft()(), [*map(round_.piece.read, side_tensors)])
     return Moved(kept, side_tensors)
 
 
@@ -42,12 +40,8 @@ def reduce(
 ) -> Moved:
     with schedules.exchange(call, plan) as exchange:
         side_waits = [start(call, exchange, side_tensor) for side_tensor in side_tensors]
-        if call.op != ALL_REDUCE:
-            out, waits = _scatter(call, plan, produce, exchange)
-        else:
-            out, waits = (_all_reduce_by_sends if plan.schedule == "direct" else _all_reduce)(
-                call, plan, produce, exchange
-            )
+        all_reduce = _all_reduce_by_sends if plan.schedule == "direct" else _all_reduce
+        out, waits = (all_reduce if call.op == ALL_REDUCE else _scatter)(call, plan, produce, exchange)
         if work:
             work()
         side_tensors = [wait() for wait in side_waits]
@@ -57,7 +51,7 @@ def reduce(
 
 
 def start(call: SharedCall, exchange: Exchange, x: Tensor) -> Wait:
-    """Start the call's transfer of a whole matrix, with no step."""
+    """Start the call's transfer of a whole matrix, with no callback."""
     if call.op == ALL_REDUCE:
         return exchange.all_reduce(x.clone())
     rank = call.group.rank()

@@ -1,4 +1,4 @@
-"""The plain collective and one step. It takes every call, and overlaps nothing."""
+"""The plain collective and one callback. It takes every call, and overlaps nothing."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ from mc2.core.call import GATHER, SCATTER, BackendPlan, OverlappedWork, SharedCa
 
 
 def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, side_tensors: Sequence[Tensor]) -> Moved:
+    """Every rank's rows of the contiguous ``x``. They are returned only if ``call.keep_gathered``."""
     side_tensors, rows = [move(call, side_tensor) for side_tensor in side_tensors], move(call, x)
     consume(piece_of((0, call.rows)), rows, side_tensors)
     return Moved(rows if call.keep_gathered else None, side_tensors)
@@ -20,6 +21,7 @@ def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, sid
 def reduce(
     call: SharedCall, plan: BackendPlan, produce: Produce, side_tensors: Sequence[Tensor], work: OverlappedWork
 ) -> Moved:
+    """The sum of what the ranks produce: this rank's rows in a scatter, and all rows in an all-reduce."""
     side_tensors = [move(call, side_tensor) for side_tensor in side_tensors]
     produce(piece_of((0, call.rows)), terms := call.new_rows(call.rows))
     out = move(call, terms, may_overwrite=True)

@@ -1,24 +1,24 @@
 """The device's own kernels for eight bits. They transfer nothing, so each rank may choose for itself."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mc2.backends.ascend.limits import A2, A3, ASCEND_950, soc_family, vendor
-from mc2.core import eight_bit
-from mc2.core.config import current_settings
+from mc2.backends.ascend.limits import A2, A3, ASCEND_950, HALF_DTYPES, soc_family, vendor
+from mc2.core import devices, eight_bit
+from mc2.core.call import SharedCall
 from mc2.core.eight_bit import Operand, Quantized
 from mc2.core.errors import Mc2ValueError
 
-_HALVES = (torch.float16, torch.bfloat16)
 _MOST_FEATURES = 65535
 _ALIGNMENT = 16  # of a scaled matmul's inner size and columns on a GPU
 
 
 def fp8_obstacle(device: torch.device) -> str | None:
-    if _is_npu(device) and (family := soc_family()) is not ASCEND_950:
+    if devices.is_npu(device) and (family := soc_family()) is not ASCEND_950:
         return f"{family.name if family else 'this NPU'} cannot hold FP8, which needs an Ascend 950"
     return None
 
@@ -30,9 +30,13 @@ def require_fp8(device: torch.device) -> None:
 
 def multiplies_fp8(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether FP8 saves arithmetic here, and not only bytes."""
-    if _is_npu(device):
-        return soc_family() is ASCEND_950 and dtype in _HALVES
+    if devices.is_npu(device):
+        return soc_family() is ASCEND_950 and dtype in HALF_DTYPES
     return _has_scaled_mm(device) and dtype != torch.float64
+
+
+def saves_only_bytes(call: SharedCall) -> bool:
+    return call.per_tensor and not multiplies_fp8(call.device, call.dtype)
 
 
 def takes(x: Operand, w: Operand, dtype: torch.dtype) -> bool:
@@ -40,25 +44,26 @@ def takes(x: Operand, w: Operand, dtype: torch.dtype) -> bool:
     if not (isinstance(x, Quantized) and isinstance(w, Quantized) and x.values.numel() and w.values.numel()):
         return False
     device = x.values.device
-    if not _is_npu(device):
+    if not devices.is_npu(device):
         return w.is_per_tensor and multiplies_fp8(device, dtype) and w.shape[1] % _ALIGNMENT == 0
     if max(_last_stored(x.values), _last_stored(w.values)) > _MOST_FEATURES:
         return False
     if w.is_per_tensor:
         return multiplies_fp8(device, dtype)
-    return w.values.dtype == torch.int8 and dtype in _HALVES and soc_family() in (A2, A3)
+    return w.values.dtype == torch.int8 and dtype in HALF_DTYPES and soc_family() in (A2, A3)
 
 
-def laid_out(w: Quantized) -> Quantized:
+def laid_out(w: Any) -> Quantized:
     """As the kernel reads it. Do this once for a matrix that multiplies several pieces."""
-    if _is_npu(w.values.device) and w.values.is_contiguous():
+    if devices.is_npu(w.values.device) and w.values.is_contiguous():
         return w
     return Quantized(w.values.t().contiguous().t(), w.scale)
 
 
-def multiply(x: Quantized, w: Quantized, out: Tensor) -> Tensor:
+def multiply(x: Any, w: Any, out: Tensor) -> Tensor:
+    """For operands that ``takes`` has accepted."""
     a, b = x.values, laid_out(w).values
-    if _is_npu(out.device):
+    if devices.is_npu(out.device):
         scale, per_token = w.scale.reshape(-1), x.scale.reshape(-1)
         return out.copy_(vendor().npu_quant_matmul(a, b, scale, pertoken_scale=per_token, output_dtype=out.dtype))
     if missing := -len(b) % _ALIGNMENT:  # a weight gradient sums over any number of tokens
@@ -69,14 +74,11 @@ def multiply(x: Quantized, w: Quantized, out: Tensor) -> Tensor:
 
 def quantize_rows(x: Tensor, dtype: torch.dtype) -> Quantized:
     """``eight_bit.quantize_rows``, in one kernel where there is one."""
-    if dtype == torch.int8 and x.dtype in _HALVES and x.numel() and _is_npu(x.device) and soc_family() in (A2, A3):
+    has_kernel = dtype == torch.int8 and devices.is_npu(x.device) and soc_family() in (A2, A3)
+    if has_kernel and x.dtype in HALF_DTYPES and x.numel():
         values, scale = vendor().npu_dynamic_quant(x)
         return Quantized(values, scale[:, None])
     return eight_bit.quantize_rows(x, dtype)
-
-
-def _is_npu(device: torch.device) -> bool:
-    return device.type == "npu" or current_settings().backend == "ascend"
 
 
 @functools.cache

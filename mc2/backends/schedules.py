@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from mc2.backends.exchange import ALL_TO_ALL, COLLECTIVES, SENDS, Exchange
 from mc2.backends.pieces import Round, rounds_of
-from mc2.core.call import ALL_REDUCE, GATHER, SCATTER, BackendPlan, SharedCall
+from mc2.core.call import ALL_REDUCE, DISPATCH, GATHER, SCATTER, SERIAL, BackendPlan, SharedCall
 from mc2.core.config import Settings
 
 _OWN_ROWS_APART = ("collective", "direct")
@@ -22,10 +22,12 @@ _CPU_PIECE_BYTES = 512 * 1024
 # An accelerator needs far larger pieces to fill its cores and to outweigh a collective's launch.
 _ACCELERATOR_PIECE_ROWS = 1024
 _MOST_CHUNKS = 4
-_MESH = 8  # the NPUs of one Atlas A2 host
+_MESH = 8  # the NPUs of one Atlas A2 machine
 
 
 def refusal(call: SharedCall) -> str | None:
+    if call.op == DISPATCH:
+        return None  # an MoE's all-to-all takes any counts
     if len(call.shards) == 1:
         return "the group has one rank, so nothing is transferred"
     if 0 in (call.rows, call.k, call.n):
@@ -43,10 +45,9 @@ def can_send_directly(call: SharedCall) -> bool:
 def plan_for(call: SharedCall, settings: Settings) -> BackendPlan:
     """The settings where they are given, and otherwise the device and the shape."""
     schedule = settings.schedule
-    if not call.compute or schedule == "serial":
-        return BackendPlan("pipelined", "serial")
-    if settings.leaves_plan_to_mc2 and call.device.type == "cpu" and _rows_cut(call) < _CPU_PIECE_ROWS:
-        return BackendPlan("pipelined", "serial")
+    is_small = settings.leaves_plan_to_mc2 and call.device.type == "cpu" and _rows_cut(call) < _CPU_PIECE_ROWS
+    if not call.compute or schedule == "serial" or is_small:
+        return SERIAL
     if call.is_uneven:
         schedule = "direct"
     elif schedule == "auto" and call.op == SCATTER and len(call.shards) > (2 if call.has_overlapped_work else _MESH):
@@ -63,7 +64,7 @@ def plan_for_experts(call: SharedCall, settings: Settings, table: np.ndarray) ->
     rows, piece = int(table.sum()) // world, _CPU_PIECE_ROWS if call.device.type == "cpu" else _ACCELERATOR_PIECE_ROWS
     chunks = settings.chunks or max(1, min(rows // piece, _MOST_CHUNKS))
     if settings.schedule == "serial" or (settings.schedule == "auto" and chunks == 1):
-        return BackendPlan("pipelined", "serial")
+        return SERIAL
     # An expert whose own rows are taken apart runs twice, which only many rows pay for.
     is_few = settings.schedule == "auto" and settings.chunks is None and 2 * rows < world * chunks * piece
     return BackendPlan("pipelined", "chunked" if is_few or settings.schedule == "chunked" else "collective", chunks)
@@ -73,7 +74,7 @@ def why_exposed(call: SharedCall, plan: BackendPlan, settings: Settings) -> str:
     """Why nothing runs while the plan's transfer is in flight, or "" if something does."""
     if plan.backend == "reference":
         return refusal(call) or "the reference backend overlaps nothing"
-    if call.has_overlapped_work:
+    if plan.backend == "ascend" or call.has_overlapped_work:
         return ""
     if not call.compute:
         return "there is no matmul to hide it behind"

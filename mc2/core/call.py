@@ -1,7 +1,7 @@
-"""The words that the layers of mc2 share: what a call is, where it runs, and how it is run."""
+"""The types that all of mc2 shares: what a call is, where it runs, and how it is run."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup
@@ -29,11 +29,11 @@ class ParallelContext(NamedTuple):
     sizes: tuple[int, ...] | None = None  # each rank's length on dimension 0, if they differ
     layer: str = ""  # for the report
     inference: bool = False
-    takes_sizes: bool = False  # whether the caller could have given them, which a layer's cannot
+    takes_sizes: bool = False  # whether an error may suggest sizes=. A Megatron layer has no such argument
 
 
 class SharedCall(NamedTuple):
-    """One transfer and its step, described only by what every rank shares. A plan is chosen from this alone."""
+    """One transfer and its computation, described only by what all ranks share. The plan follows from it alone."""
 
     op: str
     shards: tuple[int, ...]  # the rows that each rank owns: all in an all-reduce, and those it sends in an MoE
@@ -55,6 +55,17 @@ class SharedCall(NamedTuple):
     def name(self) -> str:
         """Such as all_gather_matmul, or all_gather for the bare transfer."""
         return self.op.replace(MATMUL, self.compute).strip("_")
+
+    @property
+    def without_group(self) -> tuple[Any, ...]:
+        """A key for this call that does not keep its group alive."""
+        return self[:6] + self[7:]
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """What calls on one line of the report have in common. Their row counts may differ."""
+        op, shards, k, n, dtype, _, _, compute, quantized, per_tensor, _, _, _, is_backward, _ = self
+        return op, len(shards), k, n, dtype, compute, quantized, per_tensor, is_backward
 
     @property
     def rows(self) -> int:
@@ -80,6 +91,10 @@ class SharedCall(NamedTuple):
         kind = "int8" if self.quantized == torch.int8 else "fp8"
         return f"{dtype_name(self.dtype)} as {dtype_name(self.quantized)[7:11] if self.per_tensor else kind}"
 
+    def bare(self, width: int) -> "SharedCall":
+        """The same transfer of a matrix of this width, in full precision and with no computation."""
+        return self._replace(compute=NO_COMPUTE, k=width, n=width, quantized=None, per_tensor=False)
+
     def new_rows(self, count: int) -> torch.Tensor:
         """Memory for some rows of the product."""
         return torch.empty(count, self.n, dtype=self.dtype, device=self.device)
@@ -102,6 +117,7 @@ class BackendPlan(NamedTuple):
 
 ASCEND = BackendPlan("ascend")
 REFERENCE = BackendPlan("reference")
+SERIAL = BackendPlan("pipelined", "serial")
 
 
 def dtype_name(dtype: torch.dtype) -> str:

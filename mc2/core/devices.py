@@ -24,6 +24,10 @@ def accelerators() -> tuple[str, int]:
     return "cpu", 0
 
 
+def is_npu(device: torch.device) -> bool:
+    return device.type == "npu"
+
+
 def transfer_device() -> torch.device:
     """Where a tensor must be for the default group to move it."""
     for device_type, backend in DIST_BACKEND.items():

@@ -37,8 +37,15 @@ def values_of(operand: Operand) -> Tensor:
 
 
 def scaled_like(operand: Operand, values: Tensor) -> Operand:
-    """Other rows of a wide operand, or of one with a single scale."""
+    """``values`` with the scale of ``operand``, which has a single scale or is in full precision."""
     return Quantized(values, operand.scale) if isinstance(operand, Quantized) else values
+
+
+def format_of(x: Operand, w: Operand) -> tuple[torch.dtype | None, bool]:
+    """``SharedCall.quantized`` and ``SharedCall.per_tensor`` for the product of these two."""
+    if not isinstance(w, Quantized):
+        return None, False
+    return (x if isinstance(x, Quantized) else w).values.dtype, w.is_per_tensor
 
 
 def largest_in_rows(matrix: Tensor) -> Tensor:

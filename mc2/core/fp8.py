@@ -1,7 +1,7 @@
 """Casting to FP8 for training (docs/eight-bits.md).
 
-Every scale is a power of two. So scaling rounds nothing, the wide values are exactly the eight-bit ones, and casting
-those again with a smaller scale loses nothing more.
+Every scale is a power of two. So scaling rounds nothing, the dequantized values are exactly the eight-bit ones,
+and casting those again with a smaller scale loses nothing more.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The part that a layer carries once its frozen weight is in eight bits."""
+"""The add-on that a layer has once its frozen weight is in eight bits."""
 
 from typing import Any
 
@@ -20,13 +20,10 @@ class EightBitWeight(AddOn):
         self._layer = linear.layer
         # A sharded load casts silently. With the kind and the format's version in the key, a mismatch is an error.
         key = f"weight.{'fp8' if linear.layer.weight.is_floating_point() else 'int8'}_v1"
+        weight_dim, scale_dim = (0, 0) if linear.is_column else (1, None)
         self.tensors = [
-            AddOnTensor(
-                "weight", int(not linear.is_column), key, keeps_dtype=True
-            ),  # Megatron's MLP halves this itself
-            AddOnTensor(
-                "weight_scale", 0 if linear.is_column else None, f"{key}_scale", linear.is_gated, keeps_dtype=True
-            ),
+            AddOnTensor("weight", weight_dim, key, keeps_dtype=True),  # Megatron's MLP halves this itself
+            AddOnTensor("weight_scale", scale_dim, f"{key}_scale", linear.is_gated, keeps_dtype=True),
         ]
 
     def bypassed(self, x: Tensor, out: Tensor) -> Tensor:
@@ -55,7 +52,7 @@ class EightBitWeight(AddOn):
     def loading(self, state: dict[str, Any], prefix: str) -> None:
         stored, dtype = state.get(prefix + "weight"), self._layer.weight.dtype
         if stored is not None and stored.dtype != dtype:
-            # copy_ would cast it, and every value would be lost without a word.
+            # copy_ would cast it, and every value would be silently lost.
             raise Mc2ValueError(
                 f"{prefix}weight is {stored.dtype} in the checkpoint and {dtype} in the model. "
                 "Load a full-precision checkpoint before mc2.quantize, and a quantized one after quantizing to the "

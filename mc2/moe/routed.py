@@ -4,37 +4,24 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mc2.autograd.moving import Send, collect, reorder, spread, start
 from mc2.backends import scaled
 from mc2.backends.ascend.moe_operators import Form
 from mc2.backends.exchange import Wait
 from mc2.backends.grouped import Groups
-from mc2.core.call import (
-    ASCEND,
-    COMBINE,
-    DISPATCH,
-    EXPERTS,
-    GATHER,
-    NO_COMPUTE,
-    REFERENCE,
-    BackendPlan,
-    ParallelContext,
-    SharedCall,
-)
+from mc2.core.call import ASCEND, COMBINE, DISPATCH, EXPERTS, GATHER, NO_COMPUTE, REFERENCE, ParallelContext, SharedCall
 from mc2.layers.experts.grouped import Fused, Halfway
 from mc2.moe import stages
 from mc2.moe.experts import Experts
-from mc2.moe.functions import Send, collect, reorder, spread, start
 from mc2.ops import all_to_all, dispatch
-from mc2.ops.link import Link
-
-_SERIAL = BackendPlan("pipelined", "serial")
+from mc2.ops.all_to_all import Link, Route
 
 
 class ExpertGroups(NamedTuple):
@@ -69,18 +56,9 @@ def run(
     shared_expert: Callable[[], Tensor] | None,
 ) -> Tensor:
     """``x`` is ``[tokens, hidden]``. ``probs`` and ``routing_map`` are ``[tokens, experts]``."""
-    parallel, world = groups.parallel, groups.parallel.group.size()
-    call = SharedCall(
-        op=DISPATCH,
-        shards=(0,) * world,
-        k=x.shape[1],
-        n=x.shape[1],
-        dtype=x.dtype,
-        device=x.device,
-        group=parallel.group,
-        compute=EXPERTS,
-        keep_gathered=torch.is_grad_enabled(),  # so that a recomputation is checked too, and with it the backward
-    )
+    parallel, group, hidden = groups.parallel, groups.parallel.group, x.shape[1]
+    call = SharedCall(DISPATCH, (0,) * group.size(), hidden, hidden, x.dtype, x.device, group, EXPERTS)
+    call = call._replace(keep_gathered=torch.is_grad_enabled())  # so a recomputation is checked too, with its backward
     if parallel.settings.precision == "fp8":
         scaled.require_fp8(x.device)
     # The places that are set, sorted by expert. masked_select would wait for the device, and an NPU sorts only floats.
@@ -89,40 +67,39 @@ def run(
     mine = _Facts(tuple(need and torch.is_grad_enabled() for need in needs), experts.has_addons())
     table, facts = _share_counts(routing_map, mine, groups)
     form = Form(experts.top_k, experts.widths, _obstacle(experts, groups, facts))
-    choice = all_to_all.choose(call, parallel, table, form)
-    transfers = _Transfers(choice, groups.tensor, trains=any(any(fact.needs_gradient) for fact in facts))
+    route = all_to_all.route_for(call, parallel, table, form)
+    transfers = _Transfers(route, groups.tensor, trains=any(any(fact.needs_gradient) for fact in facts))
 
-    plan = stages.cut(table, choice.plan)
-    indices = _upload(table, plan, transfers.tp_rank, parallel.group.rank(), x.device)
-    places = places[: table[transfers.tp_rank, parallel.group.rank()].sum()]
+    plan = stages.cut(table, route.decision.plan)
+    indices = _upload(table, plan, transfers.tp_rank, group.rank(), x.device)
+    places = places[: table[transfers.tp_rank, group.rank()].sum()]
     tokens = [places[index.sent] % max(len(x), 1) for index in indices]
-    side_waits = transfers.start_probs(probs.t().flatten().index_select(0, places), table)
-    link, by_kernel = choice.link, parallel.settings.wants_operators(x.device)
+    wait_for_probs = transfers.start_probs(probs.t().flatten().index_select(0, places), table)
+    link, by_kernel = route.link, parallel.settings.wants_operators(x.device)
 
     def run_stage(
         stage: stages.Stage, index: _Indices, rows: Tensor, weights: Tensor, fused: Fused, halfway: Halfway
     ) -> Tensor:
-        counts = stage.counts[:, :, parallel.group.rank()].sum((0, 1)).tolist()
+        counts = stage.counts[:, :, group.rank()].sum((0, 1)).tolist()
         return experts(rows, weights, stage.experts, Groups(counts, index.ends if by_kernel else None), fused, halfway)
 
     def run_shared() -> Tensor | None:
-        # The view keeps its backward in this place. Megatron would move its first step ahead of every transfer.
+        # The view keeps its backward in this place. Megatron would move its first part ahead of every transfer.
         return shared_expert and link.computed(shared_expert().view_as(x))
 
-    if choice.plan == ASCEND:
+    if route.decision.plan == ASCEND:
         (stage,), (index,) = plan, indices
         shared = run_shared()
-        fused = [partial(all_to_all.fused_product, choice, op, table[0], index[2:4]) for op in (DISPATCH, COMBINE)]
-        # The rider has arrived before an operator starts, so that never shares its communicator.
-        weights = side_waits().index_select(0, index.received)
+        fused = [partial(all_to_all.fused_product, route, op, table[0], index[2:4]) for op in (DISPATCH, COMBINE)]
+        # The probabilities arrive before an operator starts, so the operator never shares its communicator.
+        weights = wait_for_probs().index_select(0, index.received)
         parts = [run_stage(stage, index, spread(x, tokens)[0], weights, fused, None)]
     else:
         dispatches = _Dispatches(transfers, link, plan, spread(x, tokens))
         shared = run_shared()
         returning = []
-        for stage, index, weights in zip(
-            plan, indices, spread(side_waits(), [i.received for i in indices]), strict=True
-        ):
+        stage_probs = spread(wait_for_probs(), [index.received for index in indices])
+        for stage, index, weights in zip(plan, indices, stage_probs, strict=True):
             rows, halfway = dispatches.take(stage)
             rows = reorder(transfers.across_tensor_ranks(rows, stage.counts), index.order, index.inverse)
             rows = link.computed(run_stage(stage, index, rows, weights, (None, None), halfway))
@@ -151,7 +128,7 @@ def _share_counts(routing_map: Tensor, facts: _Facts, groups: ExpertGroups) -> t
 
 
 def _obstacle(experts: Experts, groups: ExpertGroups, facts: set[_Facts]) -> str | None:
-    """Why the layer's form keeps it from the vendor's operators. It is the same on every rank."""
+    """Why the vendor's operators cannot run this kind of layer. It is the same on every rank."""
     if groups.tensor:
         return "the MoE operators take no expert tensor parallelism"
     if not experts.is_grouped:
@@ -181,45 +158,36 @@ def _upload(
     return [_Indices(*tensors[first : first + 5]) for first in range(0, len(tensors), 5)]
 
 
-def _bare(choice: all_to_all.Choice, **facts: Any) -> all_to_all.Choice:
-    """For a transfer that is not cut into stages."""
-    plan = REFERENCE if choice.plan == REFERENCE else _SERIAL
-    return choice._replace(call=choice.call._replace(compute=NO_COMPUTE, **facts), plan=plan)
-
-
-def _for_probs(choice: all_to_all.Choice, probs: Tensor) -> all_to_all.Choice:
-    return _bare(choice, k=1, n=1, dtype=probs.dtype)._replace(layer="expert_probs", in_fp8=False)
+def _for_probs(route: Route, probs: Tensor) -> Route:
+    return route.bare(k=1, n=1, dtype=probs.dtype).decided(layer="expert_probs")._replace(in_fp8=False)
 
 
 class _Transfers:
     """With expert tensor parallelism, the ranks that split an expert then swap what each has received."""
 
-    def __init__(self, choice: all_to_all.Choice, tensor_group: ProcessGroup | None, trains: bool) -> None:
-        self._choice, self._trains, self._rank = choice, trains, choice.call.group.rank()
+    def __init__(self, route: Route, tensor_group: ProcessGroup | None, trains: bool) -> None:
+        self._route, self._trains, self._rank = route, trains, route.call.group.rank()
         self.tp_rank, self._tp_size = (tensor_group.rank(), tensor_group.size()) if tensor_group else (0, 1)
-        self._inner = _bare(choice, group=tensor_group or choice.call.group)._replace(
-            exposed_because="the transfers of expert tensor parallelism are not overlapped", link=Link()
-        )
+        inner = route.bare(group=tensor_group or route.call.group)._replace(link=Link())
+        self._inner = inner.decided(exposed_because="the transfers of expert tensor parallelism are not overlapped")
         self._last: Wait | None = None
 
     def start(self, op: str, stage: stages.Stage, rows: Tensor) -> Wait:
         if stage.is_local:
             return lambda: rows
-        send = partial(all_to_all.start, self._choice, op, stage.counts[self.tp_rank].sum(-1))
+        send = partial(all_to_all.start, self._route, op, stage.counts[self.tp_rank].sum(-1))
         return self._in_turn(rows, send, op == COMBINE and self._trains)
 
     def start_probs(self, probs: Tensor, table: np.ndarray) -> Wait:
-        side_tensor = _for_probs(self._choice, probs)
-        if self._choice.plan != REFERENCE:
-            side_tensor = side_tensor._replace(
-                reason="they travel ahead of the rows", exposed_because=all_to_all.NO_WORK
-            )
-        arrived = self._in_turn(probs, partial(all_to_all.start, side_tensor, DISPATCH, table[self.tp_rank].sum(-1)))
+        route = _for_probs(self._route, probs)
+        if route.decision.plan != REFERENCE:
+            route = route.decided(reason="they travel ahead of the rows", exposed_because="")
+        arrived = self._in_turn(probs, partial(all_to_all.start, route, DISPATCH, table[self.tp_rank].sum(-1)))
         return lambda: self.across_tensor_ranks(arrived(), table, is_probs=True)
 
     def _in_turn(self, rows: Tensor, send: Send, needs_backward: bool = False) -> Wait:
         """Where a start blocks, the wait for the transfer before it comes here, so that backward takes turns too."""
-        if not self._choice.link.blocks:
+        if not self._route.link.blocks:
             return start(rows, send, needs_backward)
         if self._last:
             self._last()
@@ -230,8 +198,8 @@ class _Transfers:
         """An all-gather of uneven shards, which only an all-to-all does on every backend."""
         if self._tp_size == 1:
             return rows
-        choice = _for_probs(self._inner, rows) if is_probs else self._inner
-        send = partial(all_to_all.start, choice, DISPATCH, self._inner_counts(table))
+        route = _for_probs(self._inner, rows) if is_probs else self._inner
+        send = partial(all_to_all.start, route, DISPATCH, self._inner_counts(table))
         return start(torch.cat([rows] * self._tp_size), send)()
 
     def sum_over_tensor_ranks(self, rows: Tensor, table: np.ndarray) -> Tensor:

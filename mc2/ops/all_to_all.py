@@ -1,86 +1,111 @@
-"""An MoE's door to the backends. Its ranks agree and choose once for a layer, from the table of counts."""
+"""An MoE's operations: an all-to-all alone, and one that the vendor's operator fuses with a grouped matmul."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from mc2.backends import grouped, schedules
+from mc2.backends import grouped
 from mc2.backends.ascend import moe_operators
 from mc2.backends.exchange import ALL_TO_ALL, Exchange, Wait
-from mc2.core import fp8, ranges
-from mc2.core.call import ASCEND, COMBINE, DISPATCH, MATMUL, REFERENCE, BackendPlan, ParallelContext, SharedCall
+from mc2.core import fp8
+from mc2.core.call import COMBINE, DISPATCH, MATMUL, NO_COMPUTE, REFERENCE, SERIAL, ParallelContext, SharedCall
 from mc2.core.eight_bit import Operand, Quantized
-from mc2.ops import checking, reporting
-from mc2.ops.link import Link
+from mc2.ops import checking, dispatch
 
 _OPPOSITE = {DISPATCH: COMBINE, COMBINE: DISPATCH}
-NO_WORK = "no expert runs while it is in flight"
 
 
-class Choice(NamedTuple):
-    """How the transfers of one pass through a layer are run and reported."""
+class Link:
+    """Observes which transfers of one pass through a layer are hidden, since that depends on the rows of each batch.
+
+    They belong to one group, and finish in the order in which they start.
+    """
+
+    def __init__(self, blocks: bool = False) -> None:
+        self.blocks = blocks  # whether starting a transfer waits for those before it
+        self._started = self._finished = 0
+        self._hidden: set[int] = set()
+
+    def start(self) -> Callable[[], bool]:
+        """Call the result at the wait. It tells whether any work ran while the transfer was in flight."""
+        number = self._started
+        self._started += 1
+        if self.blocks:
+            self._finished = number
+
+        def finish() -> bool:
+            self._finished = max(self._finished, number + 1)
+            return number in self._hidden
+
+        return finish
+
+    def computed(self, rows: Tensor) -> Tensor:
+        """These rows have just been computed. Their backward counts as work too."""
+        if rows.numel():
+            self._work()
+            if rows.requires_grad:
+                rows.register_hook(self._work)
+        return rows
+
+    def _work(self, grad: Tensor | None = None) -> None:
+        self._hidden.update(range(self._finished, self._started))
+
+
+class Route(NamedTuple):
+    """What the transfers of one pass through a layer have in common."""
 
     call: SharedCall
-    layer: str
-    plan: BackendPlan
-    reason: str
-    exposed_because: str  # for those of them that hide behind nothing
-    checked: bool
+    decision: dispatch.Decision
     link: Link
     in_fp8: bool = False
 
+    def bare(self, **call_changes: Any) -> "Route":
+        """For a transfer that is not cut into stages."""
+        route = self if self.decision.plan == REFERENCE else self.decided(plan=SERIAL)
+        return route._replace(call=self.call._replace(compute=NO_COMPUTE, **call_changes))
 
-def choose(call: SharedCall, parallel: ParallelContext, table: np.ndarray, form: moe_operators.Form) -> Choice:
-    settings, refusal = parallel.settings, "chosen in the settings"
-    if settings.backend == "auto" and call.device.type != "npu":
-        refusal = f"the tensors are on {call.device.type}, not on an NPU"
-    elif settings.wants_operators(call.device):
-        refusal = moe_operators.refusal(call, table[0], form) or ""
-    # A later batch may be the first that the operators take, so the two paths are counted apart.
-    checked = checking.agree_if_due(call if refusal else call._replace(compute=MATMUL), settings)
-    if not refusal:
-        return Choice(call, parallel.layer, ASCEND, "within the operators' limits", "", checked, Link())
-    if settings.backend == "reference":
-        return Choice(call, parallel.layer, REFERENCE, refusal, "the reference backend overlaps nothing", False, Link())
-    plan = schedules.plan_for_experts(call, settings, table)
-    exposed = schedules.why_exposed(call, plan, settings) or NO_WORK
-    link = Link(moe_operators.all_to_all_blocks(call, settings))
-    return Choice(call, parallel.layer, plan, refusal, exposed, checked, link, settings.precision == "fp8")
+    def decided(self, **changes: Any) -> "Route":
+        return self._replace(decision=self.decision._replace(**changes))
 
 
-def start(choice: Choice, op: str, counts: np.ndarray, x: Tensor, backward: bool) -> Wait:
+def route_for(call: SharedCall, parallel: ParallelContext, table: np.ndarray, form: moe_operators.Form) -> Route:
+    decision = dispatch.decide_for_experts(call, parallel, table, form)
+    if decision.plan.backend != "pipelined":
+        return Route(call, decision, Link())
+    return Route(call, decision, Link(moe_operators.all_to_all_blocks(call)), parallel.settings.precision == "fp8")
+
+
+def start(route: Route, op: str, counts: np.ndarray, x: Tensor, backward: bool) -> Wait:
     """``counts`` holds the rows that each rank dispatches to each. A combine, or a backward, goes the other way."""
-    op = _OPPOSITE[op] if backward else op
+    op, decision = _OPPOSITE[op] if backward else op, route.decision
     counts = counts if op == DISPATCH else counts.T
     # A combine's rows are terms of a sum. The experts cast dispatched rows again, which loses nothing more.
-    narrow = (fp8.GRADIENTS if backward else fp8.VALUES) if choice.in_fp8 and op == DISPATCH else None
-    call = _call(choice, op, counts, is_backward=backward, quantized=narrow)
-    if choice.plan == REFERENCE:
-        reporting.record(call, choice.plan, choice.reason, choice.exposed_because, choice.layer)
-        with ranges.whole_call(call, choice.plan):
-            moved = _reference(call, counts, x)
-        return lambda: moved
+    fp8_dtype = (fp8.GRADIENTS if backward else fp8.VALUES) if route.in_fp8 and op == DISPATCH else None
+    call = _call(route, op, counts, is_backward=backward, quantized=fp8_dtype)
     # With a scale for each row, the ranks need not first agree on one.
-    sent = x if narrow is None else fp8.cast_rows(x, narrow)
-    arrived, was_hidden = _exchange(call, counts, sent), choice.link.start()
+    sent = x if fp8_dtype is None else fp8.cast_rows(x, fp8_dtype)
+
+    def check(rows: Tensor) -> None:
+        expected = _reference(call, counts, x if fp8_dtype is None else sent.to(call.dtype))
+        checking.compare_rows(call, decision.plan, rows, expected)
+
+    if decision.plan == REFERENCE:
+        moved = dispatch.run(call, decision, lambda: _reference(call, counts, x), check)
+        return lambda: moved
+    arrived, was_hidden = _exchange(call, counts, sent), route.link.start()
 
     def wait() -> Tensor:
-        reporting.record(call, choice.plan, choice.reason, "" if was_hidden() else choice.exposed_because, choice.layer)
-        with ranges.whole_call(call, choice.plan):  # so a profile gives it the time for which it is exposed
-            rows = arrived()
-        if choice.checked:
-            expected = _reference(call, counts, x if narrow is None else sent.to(call.dtype))
-            checking.compare_rows(call, choice.plan, rows, expected)
-        return rows
+        exposed_because = "" if was_hidden() else decision.exposed_because or "no expert runs while it is in flight"
+        return dispatch.run(call, decision._replace(exposed_because=exposed_because), arrived, check)
 
     return wait
 
 
 def fused_product(
-    choice: Choice,
+    route: Route,
     op: str,
     table: np.ndarray,
     regrouping: Sequence[Tensor],
@@ -92,25 +117,24 @@ def fused_product(
     """A transfer and its grouped matmul, by the vendor's operator. Only the check needs ``regrouping``."""
     op, (k, n) = _OPPOSITE[op] if backward else op, matrices[0].shape[:: -1 if backward else 1]
     counts = table.sum(-1) if op == DISPATCH else table.sum(-1).T
-    call = _call(choice, op, counts, is_backward=backward, compute=MATMUL, k=k, n=n)
-    reporting.record(call, choice.plan, choice.reason, "", choice.layer)
-    with ranges.whole_call(call, choice.plan):
-        out, rows = moe_operators.run(call, table, x, matrices, keep)
-    if choice.checked:
-        groups = grouped.Groups(table[:, call.group.rank()].sum(0).tolist())
+    call = _call(route, op, counts, is_backward=backward, compute=MATMUL, k=k, n=n)
+
+    def check(result: tuple[Tensor, Tensor | None]) -> None:
+        (out, kept), groups = result, grouped.Groups(table[:, call.group.rank()].sum(0).tolist())
         order, inverse = (index if len(index) else slice(None) for index in regrouping)
-        x = _reference(call, counts, x)[order] if op == DISPATCH else x
-        expected = grouped.product(x, [matrix.t() if backward else matrix for matrix in matrices], groups, x.dtype)
+        rows = _reference(call, counts, x)[order] if op == DISPATCH else x
+        expected = grouped.product(rows, [matrix.t() if backward else matrix for matrix in matrices], groups, x.dtype)
         expected = expected if op == DISPATCH else _reference(call, counts, expected[inverse])
-        checking.compare_rows(call, choice.plan, out, expected, exactly=False)
-        if keep and rows is not None:
-            checking.compare_rows(call, choice.plan, rows, x)
-    return out, rows
+        checking.compare_rows(call, route.decision.plan, out, expected, exactly=False)
+        if keep and kept is not None:
+            checking.compare_rows(call, route.decision.plan, kept, rows)
+
+    return dispatch.run(call, route.decision, lambda: moe_operators.run(call, table, x, matrices, keep), check)
 
 
-def _call(choice: Choice, op: str, counts: np.ndarray, **facts: object) -> SharedCall:
+def _call(route: Route, op: str, counts: np.ndarray, **changes: Any) -> SharedCall:
     leaving = counts.sum(1) - counts.diagonal()
-    return choice.call._replace(op=op, shards=tuple(leaving.tolist()), **facts)  # type: ignore[arg-type]
+    return route.call._replace(op=op, shards=tuple(leaving.tolist()), **changes)
 
 
 def _exchange(call: SharedCall, counts: np.ndarray, x: Operand) -> Wait:

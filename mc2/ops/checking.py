@@ -14,10 +14,11 @@ from mc2.backends.matmul import Product, multiply
 from mc2.core import collectives
 from mc2.core.call import GATHER, BackendPlan, SharedCall
 from mc2.core.config import Settings
+from mc2.core.eight_bit import Operand, scaled_like
 from mc2.core.errors import Mc2RuntimeError
 from mc2.core.log import say_once
 
-# Past this many shapes the oldest is forgotten, and would merely be checked again.
+# Past this many shapes the oldest is forgotten, and is then checked again.
 _MOST_SHAPES = 1024
 _checked: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[Any, ...], int]] = weakref.WeakKeyDictionary()
 
@@ -35,7 +36,7 @@ def agree_if_due(call: SharedCall, settings: Settings, is_fused: bool = True) ->
 def _is_due(call: SharedCall, settings: Settings) -> bool:
     """Whether this call is among the first of its shape and settings. It counts the call."""
     counts = _checked.setdefault(call.group, {})
-    key = (call._replace(group=None), *_path_settings(settings).values())  # type: ignore[arg-type]
+    key = (call.without_group, *_path_settings(settings).values())
     done = counts.get(key, 0)
     if done >= settings.check:
         return False
@@ -77,12 +78,13 @@ def _confirm_agreement(call: SharedCall, settings: Settings, is_fused: bool) -> 
 
 
 def compare_product(
-    call: SharedCall, plan: BackendPlan, x: Tensor, w: Tensor, side_tensors: Sequence[Tensor], product: Product
+    call: SharedCall, plan: BackendPlan, a: Operand, b: Operand, side_tensors: Sequence[Tensor], product: Product
 ) -> None:
     """Raise on every rank if any rank's result is further from the reference than rounding explains."""
+    x, w = a.to(call.dtype), b.to(call.dtype)
     faults = [_moved_fault(call, sent, moved) for sent, moved in zip(side_tensors, product.side_tensors, strict=True)]
     if product.gathered is not None:
-        faults.append(_moved_fault(call, x, product.gathered))
+        faults.append(_moved_fault(call, x, scaled_like(a, product.gathered).to(call.dtype)))
     if call.op == GATHER:
         x = reference.move(call, x)
     expected = multiply(x, w, call.new_rows(len(x)))
@@ -134,7 +136,7 @@ def _fault(out: Tensor, expected: Tensor, sizes: Tensor, world: int) -> str | No
     """
     if out.shape != expected.shape or out.dtype != expected.dtype:
         return f"the result is {tuple(out.shape)} {out.dtype}, not {tuple(expected.shape)} {expected.dtype}"
-    error = _row_norms(_widen(out) - _widen(expected))
+    error = _row_norms(_promote(out) - _promote(expected))
     if out.is_floating_point():
         limits = torch.finfo(out.dtype)
         reduced_precision = out.dtype == torch.float32 and out.device.type != "cpu"  # TF32 or HF32 may be on
@@ -142,7 +144,7 @@ def _fault(out: Tensor, expected: Tensor, sizes: Tensor, world: int) -> str | No
         underflow = world * limits.tiny * limits.eps * math.sqrt(out.shape[1])
         allowed = 4 * eps * sizes[:, 0] + 16 * torch.finfo(error.dtype).eps * sizes[:, 1] + underflow
         # A row that may overflow, as happens under loss scaling, has no one right value.
-        comparable = _widen(expected).isfinite().all(dim=1) & (out.isfinite().all(dim=1) | (sizes[:, 0] < limits.max))
+        comparable = _promote(expected).isfinite().all(1) & (out.isfinite().all(1) | (sizes[:, 0] < limits.max))
         wrong = comparable & ~(error <= allowed)
     else:
         wrong = (out != expected).any(dim=1)
@@ -152,9 +154,9 @@ def _fault(out: Tensor, expected: Tensor, sizes: Tensor, world: int) -> str | No
     return f"{int(wrong.sum())} of {len(wrong)} rows are wrong, with a relative error of up to {float(worst):.3g}"
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def _promote(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _row_norms(matrix: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(_widen(matrix), dim=1)
+    return torch.linalg.vector_norm(_promote(matrix), dim=1)

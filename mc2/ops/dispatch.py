@@ -1,121 +1,183 @@
-"""The one door to the backends. For every transfer: agree, choose, record, run and compare.
+"""Every transfer reaches a backend through here: agree, choose, record, run and compare.
 
 Every rank must take the same path, or the job hangs. So the choice is made before the transfer, from the
 ``SharedCall`` and the settings alone: never from strides, a local clock or a caught exception.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mc2.backends import TRANSFERS, matmul, pipelined, reference, schedules
-from mc2.backends.ascend import limits
+from mc2.backends.ascend import limits, moe_operators, operators
 from mc2.backends.exchange import Wait
 from mc2.backends.matmul import Product
 from mc2.backends.pieces import Consume, Piece, Produce, piece_of
 from mc2.core import ranges
-from mc2.core.call import (
-    ASCEND,
-    MATMUL,
-    NO_COMPUTE,
-    REFERENCE,
-    BackendPlan,
-    OverlappedWork,
-    ParallelContext,
-    SharedCall,
-)
+from mc2.core.call import ASCEND, MATMUL, REFERENCE, BackendPlan, OverlappedWork, ParallelContext, SharedCall
 from mc2.core.config import Settings
-from mc2.core.eight_bit import Operand, scaled_like
+from mc2.core.eight_bit import Operand
 from mc2.ops import checking, reporting, tuning
 
+Result = TypeVar("Result")
+
 _BEFORE_AN_OPERATOR = "an adapter's transfer must end before a fused operator starts"
+_MOST_REMEMBERED = 4096  # calls of one group
 
 
-def choose(call: SharedCall, settings: Settings) -> tuple[BackendPlan, str]:
+class Decision(NamedTuple):
+    """How a call is run and reported."""
+
+    plan: BackendPlan
+    reason: str
+    exposed_because: str  # "" if the transfer is overlapped
+    layer: str
+    checked: bool  # whether the result is compared with the reference
+
+
+# Each call's settings and reason. Deciding again would be a large share of a fused call's time on the CPU.
+_fused_before: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, tuple[Settings, str]]] = weakref.WeakKeyDictionary()
+
+
+def choose(
+    call: SharedCall,
+    settings: Settings,
+    operators_refusal: Callable[[SharedCall], str | None] = limits.refusal,
+    pipelined_plan: Callable[[SharedCall, Settings], BackendPlan] = schedules.plan_for,
+) -> tuple[BackendPlan, str]:
     """The fixed rule: the first backend that takes the call, and the reason."""
-    backend = settings.backend
-    if backend == "reference":
-        return REFERENCE, "chosen in the settings"
-    if backend == "pipelined":
-        reason = "chosen in the settings"
-    elif backend == "auto" and call.device.type != "npu":
+    reason = "chosen in the settings"
+    if settings.backend == "reference":
+        return REFERENCE, reason
+    if settings.wants_operators(call.device):
+        if not (reason := operators_refusal(call) or ""):
+            return ASCEND, "within the operators' limits"
+    elif settings.backend == "auto":
         reason = f"the tensors are on {call.device.type}, not on an NPU"
-    elif call.compute != MATMUL:
-        reason = "the fused operators take only a plain matmul"
-    elif obstacle := limits.refusal(call) or limits.vote(call):
-        reason = obstacle
-    else:
-        return ASCEND, "within the operators' limits"
     if refusal := schedules.refusal(call):
         return REFERENCE, refusal
-    return schedules.plan_for(call, settings), reason
+    return pipelined_plan(call, settings), reason
+
+
+def decide(call: SharedCall, parallel: ParallelContext, trial: Callable[[BackendPlan], Any] | None = None) -> Decision:
+    """``trial`` runs the call with a given plan. Without it, the call is not tuned."""
+    settings = parallel.settings
+    checked = checking.agree_if_due(call, settings)
+    plan, reason = choose(call, settings)
+    if trial is None or settings.tune is None or not tuning.applies(call, settings, plan):
+        return _decision(call, parallel, plan, reason, checked)
+    tuned = _decision(call, parallel, tuning.tuned_plan(call, settings.tune, plan, trial), tuning.FASTEST, checked)
+    return tuned._replace(exposed_because=tuned.exposed_because and "tuning found it fastest in one piece")
+
+
+def decide_for_experts(
+    call: SharedCall, parallel: ParallelContext, table: np.ndarray, form: moe_operators.Form
+) -> Decision:
+    """Once for all the transfers of an MoE layer, from the table of counts that its ranks share."""
+    plan, reason = choose(
+        call,
+        parallel.settings,
+        lambda call: moe_operators.refusal(call, table[0], form),
+        lambda call, settings: schedules.plan_for_experts(call, settings, table),
+    )
+    # Choosing has sent nothing. A later batch may be the first that the operators take, so they are counted apart.
+    checked = checking.agree_if_due(call._replace(compute=MATMUL) if plan == ASCEND else call, parallel.settings)
+    return _decision(call, parallel, plan, reason, checked)
+
+
+def _decision(call: SharedCall, parallel: ParallelContext, plan: BackendPlan, reason: str, checked: bool) -> Decision:
+    exposed_because = schedules.why_exposed(call, plan, parallel.settings)
+    return Decision(plan, reason, exposed_because, parallel.layer, checked and plan != REFERENCE)
+
+
+def run(call: SharedCall, decision: Decision, execute: Callable[[], Result], check: Callable[[Result], Any]) -> Result:
+    """Record the call, run it, and check its result if that is due."""
+    plan, reason, exposed_because, layer, checked = decision
+    reporting.record(call, plan, reason, exposed_because, layer)
+    with ranges.whole_call(call, plan):
+        result = execute()
+    if checked:
+        check(result)
+    return result
 
 
 def multiply(
-    call: SharedCall,
-    parallel: ParallelContext,
-    x: Operand,
-    w: Operand,
-    side_tensors: Sequence[Tensor],
-    work: OverlappedWork,
+    call: SharedCall, parallel: ParallelContext, x: Operand, w: Operand, side: Sequence[Tensor], work: OverlappedWork
+) -> tuple[Tensor, Tensor | None, Sequence[Tensor]]:
+    """A transfer with a matmul and ``side`` tensors. A call that an operator took before goes straight to it."""
+    settings, reason = _fused_before.get(call.group, {}).get(call.without_group, (None, ""))
+    if settings is not parallel.settings or ranges.observer is not None:
+        return _decide_and_multiply(call, parallel, x, w, side, work)
+    reporting.record(call, ASCEND, reason, "", parallel.layer)
+    out, gathered = operators.run(call, x, w)
+    return out, gathered, ()
+
+
+def _decide_and_multiply(
+    call: SharedCall, parallel: ParallelContext, x: Operand, w: Operand, side: Sequence[Tensor], work: OverlappedWork
 ) -> Product:
-    """A transfer whose step is a matmul. Tuning runs it again, so a call with other work is never tuned."""
-    plan, checked = _prepare(call, parallel, lambda plan: matmul.run(call, plan, x, w, side_tensors, None))
-    if side_tensors and plan == ASCEND:
+    # Tuning runs the call again, so a call with other work is never tuned.
+    decision = decide(call, parallel, lambda plan: matmul.run(call, plan, x, w, side, None))
+    plan = decision.plan
+    check = partial(checking.compare_product, call, plan, x, w, side)
+    product = run(call, decision, lambda: matmul.run(call, plan, x, w, side, work), check)
+    if plan == ASCEND:
         for width in call.side_widths:
-            alone = call._replace(compute=NO_COMPUTE, k=width, n=width, quantized=None, per_tensor=False)
-            reporting.record(alone, REFERENCE, _BEFORE_AN_OPERATOR, _BEFORE_AN_OPERATOR, parallel.layer)
-    if ranges.observer is None:  # even an empty block costs a microsecond
-        product = matmul.run(call, plan, x, w, side_tensors, work)
-    else:
-        with ranges.observer(call, plan):
-            product = matmul.run(call, plan, x, w, side_tensors, work)
-    if checked:
-        kept = None if product.gathered is None else scaled_like(x, product.gathered).to(call.dtype)
-        checking.compare_product(
-            call, plan, x.to(call.dtype), w.to(call.dtype), side_tensors, product._replace(gathered=kept)
-        )
+            reporting.record(call.bare(width), REFERENCE, _BEFORE_AN_OPERATOR, _BEFORE_AN_OPERATOR, parallel.layer)
+        if not (side or parallel.settings.check):
+            _remember(call, parallel.settings, decision.reason)
     return product
 
 
-def gather(call: SharedCall, parallel: ParallelContext, x: Tensor, consume: Consume) -> Tensor | None:
-    """A gather with any other step, and its rows if the call keeps them. It is not tuned.
+def _remember(call: SharedCall, settings: Settings, reason: str) -> None:
+    calls = _fused_before.setdefault(call.group, {})
+    if len(calls) >= _MOST_REMEMBERED:
+        calls.clear()  # they are then decided again, with the same result
+    calls[call.without_group] = settings, reason
 
-    The step is the same on every path, so the check compares the rows that it was given.
+
+def gather(call: SharedCall, parallel: ParallelContext, x: Tensor, consume: Consume) -> Tensor | None:
+    """A gather with any other callback, and its rows if the call keeps them.
+
+    The callback is the same on every path, so the check compares the rows that it was given.
     """
-    plan, checked = _prepare(call, parallel)
-    given = x.new_zeros(call.rows, x.shape[1]) if checked else None
+    decision = decide(call, parallel)
+    plan, given = decision.plan, x.new_zeros(call.rows if decision.checked else 0, x.shape[1])
 
     def compute(piece: Piece, rows: Tensor, side_tensors: Sequence[Tensor]) -> None:
-        if given is not None:
+        if decision.checked:
             piece.copy(given, rows)
         consume(piece, rows, side_tensors)
 
-    with ranges.whole_call(call, plan):
-        kept = TRANSFERS[plan.backend].gather(call, plan, x, compute, ()).rows
-    if given is not None:
+    def check(kept: Tensor | None) -> None:
         for rows in (given,) if kept is None else (given, kept):
             checking.compare_moved(call, plan, x, rows)
-    return kept
+
+    return run(call, decision, lambda: TRANSFERS[plan.backend].gather(call, plan, x, compute, ()).rows, check)
 
 
 def reduce(call: SharedCall, parallel: ParallelContext, produce: Produce) -> Tensor:
-    """A scatter or an all-reduce with any other step. It is not tuned."""
-    plan, checked = _prepare(call, parallel)
-    with ranges.whole_call(call, plan):
-        total = TRANSFERS[plan.backend].reduce(call, plan, produce, (), None).rows
-    assert total is not None
-    if checked:
+    """A scatter or an all-reduce with any other callback."""
+    plan = (decision := decide(call, parallel)).plan
+
+    def check(total: Any) -> None:
         produce(piece_of((0, call.rows)), terms := call.new_rows(call.rows))
         checking.compare_moved(call, plan, terms, total)
-    return total
+
+    return run(call, decision, lambda: TRANSFERS[plan.backend].reduce(call, plan, produce, (), None).rows, check)
 
 
 @contextmanager
 def moving(call: SharedCall, parallel: ParallelContext, x: Tensor) -> Iterator[Wait]:
-    """Start a transfer with no step. The block must call the function that waits for it, once."""
-    plan, checked = _prepare(call, parallel)
+    """Start a transfer with no callback. The block must call the function that waits for it, once."""
+    plan, reason, exposed_because, layer, checked = decide(call, parallel)
+    reporting.record(call, plan, reason, exposed_because, layer)
     if plan == REFERENCE:
         with ranges.whole_call(call, plan):
             moved = reference.move(call, x)
@@ -131,22 +193,5 @@ def moving(call: SharedCall, parallel: ParallelContext, x: Tensor) -> Iterator[W
     with schedules.exchange(call, plan) as exchange:
         arrived = pipelined.start(call, exchange, x)
         yield wait
-    if checked:
+    if checked:  # only now, since the block may have had transfers of its own in flight
         checking.compare_moved(call, plan, x, moved)
-
-
-def _prepare(
-    call: SharedCall, parallel: ParallelContext, rehearse: Callable[[BackendPlan], object] | None = None
-) -> tuple[BackendPlan, bool]:
-    """The call's plan, and whether its result is to be compared with the reference."""
-    settings = parallel.settings
-    checked = settings.check > 0 and checking.agree_if_due(call, settings)
-    plan, reason = choose(call, settings)
-    tuned = False
-    if settings.tune is not None and rehearse is not None and (tuned := tuning.applies(call, settings, plan)):
-        plan, reason = tuning.tuned_plan(call, settings.tune, plan, rehearse), "the fastest when tuned"
-    exposed = "" if plan.backend == "ascend" else schedules.why_exposed(call, plan, settings)
-    if exposed and tuned:
-        exposed = "tuning found it fastest in one piece"
-    reporting.record(call, plan, reason, exposed, parallel.layer)
-    return plan, checked and plan != REFERENCE

@@ -48,9 +48,9 @@ def checked_operands(x: Tensor, w: Tensor, bias: Tensor | None = None, cast: boo
     device = x.device
     if w.device != device:
         raise Mc2ValueError(f"the input is on {device} and the weight is on {w.device}. Move both to one device.")
-    device_type = device.type
-    if autocasts := torch.is_autocast_enabled(device_type):
-        x, w = _autocast(x, device_type), w if cast else _autocast(w, device_type)
+    # The first question is the quick one.
+    if autocasts := torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
+        x, w = _autocast(x, device.type), w if cast else _autocast(w, device.type)
     if x.dim() < 2 or w.dim() != 2 or x.shape[-1] != w.shape[0]:
         raise Mc2ValueError(
             f"cannot multiply an input of shape {tuple(x.shape)} by a matrix of shape {tuple(w.shape)}. "
@@ -61,7 +61,7 @@ def checked_operands(x: Tensor, w: Tensor, bias: Tensor | None = None, cast: boo
         raise Mc2TypeError(
             f"the input is {dtype} and the weight is {w.dtype}. Cast both to one real dtype, or use autocast."
         )
-    if dtype not in _HCCL_DTYPES and device_type == "npu":
+    if dtype not in _HCCL_DTYPES and device.type == "npu":
         raise Mc2TypeError(f"HCCL cannot sum {dtype}. On an NPU, use float32, a 16-bit float or a signed integer.")
     if bias is not None:
         if bias.shape != w.shape[1:] or bias.device != device:

@@ -1,5 +1,6 @@
 """The operations. ``x`` has the sequence on dimension 0 and features last."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,26 +10,20 @@ import torch
 from torch import Tensor
 
 from mc2.backends.matmul import Product, multiply
-from mc2.core.call import (
-    ALL_REDUCE,
-    GATHER,
-    NO_COMPUTE,
-    SCATTER,
-    OverlappedWork,
-    ParallelContext,
-    SharedCall,
-)
-from mc2.core.eight_bit import Operand, Quantized, values_of
+from mc2.core.call import ALL_REDUCE, GATHER, MATMUL, NO_COMPUTE, SCATTER, OverlappedWork, ParallelContext, SharedCall
+from mc2.core.eight_bit import Operand, format_of
 from mc2.core.errors import Mc2ValueError
 from mc2.ops import dispatch
 from mc2.ops.operands import Group, checked_operands, parallel_context
+
+Sizes = tuple[int, ...]
 
 
 def all_gather_matmul(x: Tensor, w: Tensor, group: Group, *, sizes: Sequence[int] | None = None) -> Tensor:
     """``cat(every rank's x) @ w``, with the gather hidden behind the matmul. No autograd.
 
     ``x`` is ``[s, ..., k]``, ``w`` is ``[k, n]``, and the result is ``[W * s, ..., n]``. If the ranks' lengths differ,
-    ``sizes`` lists them all, alike on every rank.
+    ``sizes`` lists them all, the same on every rank.
     """
     return product(GATHER, *_detached(x, w), parallel_context(group, sizes)).out
 
@@ -56,47 +51,30 @@ def product(
     x: Tensor,
     w: Tensor,
     parallel: ParallelContext,
-    *,
     cast: tuple[Operand, Operand] | None = None,
     side_tensors: Sequence[Tensor] = (),
     keep_gathered: bool = False,
     work: OverlappedWork = None,
     backward: bool = False,
 ) -> Product:
-    """``x @ w`` with the transfer ``op``, or with none. The riders are shaped like ``x``, and make the same journey.
+    """``x @ w`` with the transfer ``op``, or with none. The side tensors are shaped like ``x``, and are sent with it.
 
     ``cast`` holds the two as matrices in another precision, to be multiplied in their place.
     """
-    shape, dtype, (k, n) = x.shape, x.dtype, w.shape
+    shape, (k, n) = x.shape, w.shape
     a, b = cast or (as_matrix(x), w)
     if op is None:
         out = multiply(a, b, x.new_empty(a.shape[0], n))
-        return Product(shaped(out, shape[0], shape), None, [side_tensor.data for side_tensor in side_tensors])
-    shards, length = shards_of(op, shape, parallel)
-    call = SharedCall(
-        op=op,
-        shards=shards,
-        k=k,
-        n=n,
-        dtype=dtype,
-        device=x.device,
-        group=parallel.group,
-        quantized=values_of(a if type(a) is Quantized else b).dtype if type(b) is Quantized else None,
-        per_tensor=type(b) is Quantized and b.is_per_tensor,
-        side_widths=tuple(side_tensor.shape[-1] for side_tensor in side_tensors) if side_tensors else (),
-        keep_gathered=keep_gathered,
-        has_overlapped_work=work is not None,
-        is_backward=backward,
-        is_prefill=parallel.inference and shape[0] > 1,
-    )
-    out, gathered, side_tensors = dispatch.multiply(
-        call, parallel, a, b, side_tensors and [*map(as_matrix, side_tensors)], work
-    )
-    return Product(
-        shaped(out, length, shape),
-        gathered,
-        side_tensors and [shaped(side_tensor, length, shape) for side_tensor in side_tensors],
-    )
+        return Product(shaped(out, shape[:-1]), None, [side_tensor.data for side_tensor in side_tensors])
+    shards, outer = shards_of(op, shape, parallel)
+    widths: tuple[int, ...] = ()
+    if side_tensors:
+        widths, side_tensors = tuple(each.shape[-1] for each in side_tensors), [*map(as_matrix, side_tensors)]
+    # In the order of the fields, because keywords would double the time that this takes.
+    flags = (keep_gathered, work is not None, backward, parallel.inference and shape[0] > 1)
+    call = SharedCall(op, shards, k, n, x.dtype, x.device, parallel.group, MATMUL, *format_of(a, b), widths, *flags)
+    out, gathered, moved = dispatch.multiply(call, parallel, a, b, side_tensors, work)
+    return Product(shaped(out, outer), gathered, moved and [shaped(each, outer) for each in moved])
 
 
 @contextmanager
@@ -104,11 +82,11 @@ def moving(
     op: str, x: Tensor, parallel: ParallelContext, *, backward: bool, overlapped: bool = False
 ) -> Iterator[Callable[[], Tensor]]:
     """Start a bare transfer of ``x``, and yield the function that waits for it. ``overlapped`` is for the report."""
-    call, length = transfer_call(
+    call, outer = transfer_call(
         op, NO_COMPUTE, x.shape, x, parallel, has_overlapped_work=overlapped, is_backward=backward
     )
     with dispatch.moving(call, parallel, as_matrix(x)) as wait:
-        yield lambda: shaped(wait(), length, x.shape)
+        yield lambda: shaped(wait(), outer)
 
 
 def move(op: str | None, x: Tensor, parallel: ParallelContext, *, backward: bool) -> Tensor:
@@ -121,42 +99,44 @@ def move(op: str | None, x: Tensor, parallel: ParallelContext, *, backward: bool
 
 def transfer_call(
     op: str, compute: str, shape: torch.Size, like: Tensor, parallel: ParallelContext, **facts: Any
-) -> tuple[SharedCall, int]:
-    """A call that moves rows of this shape with a step other than the matmul, and the length of this rank's result."""
-    (shards, length), width = shards_of(op, shape, parallel), shape[-1]
+) -> tuple[SharedCall, Sizes]:
+    """A call that moves rows of this shape, with a callback or with none; and the result's outer dimensions."""
+    (shards, outer), width = shards_of(op, shape, parallel), shape[-1]
     facts = {"k": width, "n": width, "dtype": like.dtype, "device": like.device, **facts}
-    return SharedCall(op=op, compute=compute, shards=shards, group=parallel.group, **facts), length
+    return SharedCall(op=op, compute=compute, shards=shards, group=parallel.group, **facts), outer
 
 
-def shards_of(op: str, shape: torch.Size, parallel: ParallelContext) -> tuple[tuple[int, ...], int]:
-    """For an input of this shape: the rows that each rank owns, and the length of this rank's result."""
-    group, sizes, (length, *middle, _) = parallel.group, parallel.sizes, shape
-    batch = math.prod(middle)
-    if sizes is None:
-        world = group.size()
-        if op != SCATTER:
-            return (length * batch,) * world, length * world if op == GATHER else length
-        if length % world:
-            raise Mc2ValueError(
-                f"the sequence length {length} (dimension 0) is not divisible by the group size {world}. "
-                f"Pad the sequence to a multiple of {world}{', or pass sizes=' * parallel.takes_sizes}."
-            )
-        return (length // world * batch,) * world, length // world
-    own, whole = sizes[group.rank()], sum(sizes)
+def shards_of(op: str, shape: torch.Size, parallel: ParallelContext) -> tuple[Sizes, Sizes]:
+    """For an input of this shape: the rows that each rank owns, and all dimensions of the result but the last."""
+    if (sizes := parallel.sizes) is None:
+        return _even_shards(op, shape, parallel.group.size(), parallel.takes_sizes)
+    (length, *middle, _), rank = shape, parallel.group.rank()
+    own, whole = sizes[rank], sum(sizes)
     if length != (own if op == GATHER else whole):
-        claim = f"gives rank {group.rank()} a length of {own}" if op == GATHER else f"adds up to {whole}"
+        claim = f"gives rank {rank} a length of {own}" if op == GATHER else f"adds up to {whole}"
         raise Mc2ValueError(f"sizes={list(sizes)} {claim}, but dimension 0 of the input is {length}.")
-    return tuple(size * batch for size in sizes), whole if op == GATHER else own
+    return tuple(size * math.prod(middle) for size in sizes), (whole if op == GATHER else own, *middle)
+
+
+@functools.lru_cache(maxsize=1024)
+def _even_shards(op: str, shape: torch.Size, world: int, takes_sizes: bool) -> tuple[Sizes, Sizes]:
+    length, *middle, _ = shape
+    if op == SCATTER and length % world:
+        raise Mc2ValueError(
+            f"the sequence length {length} (dimension 0) is not divisible by the group size {world}. "
+            f"Pad the sequence to a multiple of {world}{', or pass sizes=' * takes_sizes}."
+        )
+    own = length // world if op == SCATTER else length
+    return (own * math.prod(middle),) * world, (own * world if op == GATHER else own, *middle)
 
 
 def as_matrix(x: Tensor) -> Tensor:
     return x.contiguous().flatten(0, -2)
 
 
-def shaped(matrix: Tensor, length: int, like: torch.Size) -> Tensor:
-    _, *middle, _ = like
+def shaped(matrix: Tensor, outer: Sizes) -> Tensor:
     # .data, because a view could not be changed in place once a Function has returned it.
-    return matrix.view(length, *middle, matrix.shape[1]).data
+    return matrix.view(*outer, matrix.shape[1]).data
 
 
 def _detached(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:

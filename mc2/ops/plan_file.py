@@ -6,7 +6,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from mc2.core.call import ALL_REDUCE, ASCEND, REFERENCE, BackendPlan
+from mc2.core.call import ALL_REDUCE, ASCEND, REFERENCE, SERIAL, BackendPlan
 from mc2.core.files import check_regular, replacing
 
 VERSION = 2
@@ -46,7 +46,7 @@ def _load(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(
             f"the tuning file {path} is damaged or unreadable ({type(error).__name__}: {error}). "
-            "Repair it, delete it to tune afresh, or name another file."
+            "Repair it, delete it to tune again, or name another file."
         ) from error
     raise ValueError(
         f"the tuning file {path} has format version {document['version']!r}, and this mc2 reads 1 to {VERSION}. "
@@ -68,14 +68,7 @@ def _upgrade(shape: str, entry: dict[str, Any]) -> None:
 
 def _plan(entry: dict[str, Any]) -> BackendPlan:
     plan = BackendPlan(entry["backend"], entry["schedule"], entry["chunks"])
-    is_pipelined = plan.backend == "pipelined" and plan.schedule in ("direct", "collective", "chunked", "serial")
-    if plan in (ASCEND, REFERENCE):
-        return plan
-    if (
-        is_pipelined
-        and type(plan.chunks) is int
-        and plan.chunks >= 1
-        and (plan.schedule != "serial" or plan.chunks == 1)
-    ):
+    is_cut = plan.backend == "pipelined" and plan.schedule in ("direct", "collective", "chunked")
+    if plan in (ASCEND, REFERENCE) or (type(plan.chunks) is int and plan.chunks >= 1 and (is_cut or plan == SERIAL)):
         return plan
     raise ValueError(f"{entry} is not a plan")

@@ -12,6 +12,7 @@ from mc2.core import patch_state
 from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, BackendPlan, SharedCall
 
 STOCK = BackendPlan("megatron")
+_NO_MATMUL = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "lookup_reduce_scatter", "all_gather_lookup")
 
 # The row count is left out of the key, so that ever-changing sequence lengths add no entries.
 _tallies: dict[tuple[Any, ...], "_Tally"] = {}
@@ -55,15 +56,7 @@ class Report(tuple[Entry, ...]):
     @property
     def fused_calls(self) -> int:
         """The matmuls that went with their transfer to the ascend or the pipelined backend."""
-        bare = (
-            "all_gather",
-            "reduce_scatter",
-            "all_reduce",
-            "all_to_all",
-            "lookup_reduce_scatter",
-            "all_gather_lookup",
-        )
-        return sum(e.calls for e in self if e.backend in ("ascend", "pipelined") and e.operation not in bare)
+        return sum(e.calls for e in self if e.backend in ("ascend", "pipelined") and e.operation not in _NO_MATMUL)
 
     @property
     def summary(self) -> str:
@@ -123,7 +116,7 @@ def report(*, reset: bool = False) -> Report:
 
 
 def layers() -> set[str]:
-    """The names of those that have a line."""
+    """The names of the layers that are in the report."""
     return {key[3] for key in _tallies}
 
 
@@ -132,22 +125,7 @@ def has_seen_a_call() -> bool:
 
 
 def record(call: SharedCall, plan: BackendPlan, reason: str, exposed_because: str, layer: str) -> None:
-    world = len(call.shards)
-    key = (
-        plan,
-        reason,
-        exposed_because,
-        layer,
-        call.op,
-        call.compute,
-        call.k,
-        call.n,
-        call.dtype,
-        call.quantized,
-        call.per_tensor,
-        world,
-        call.is_backward,
-    )
+    key = (plan, reason, exposed_because, layer, call.kind)
     tally, rows = _tallies.get(key), call.rows
     if tally is None:
         # Without the group, which the report must not keep alive.
@@ -171,20 +149,10 @@ class _Tally:
     def entry(self, plan: BackendPlan, reason: str, exposed_because: str, layer: str) -> Entry:
         call, world = self.first, len(self.first.shards)
         name = call.name if plan != STOCK and call.op else "moe" if call.op in (DISPATCH, COMBINE) else "linear"
-        entry = Entry(
-            name,
-            (self.fewest, self.most),
-            call.k,
-            call.n,
-            call.precision,
-            world,
-            plan.backend,
-            str(plan),
-            self.calls,
-            reason,
-        )
+        rows = (self.fewest, self.most)
+        entry = Entry(name, rows, call.k, call.n, call.precision, world, plan.backend, str(plan), self.calls, reason)
         entry.direction = "backward" if call.is_backward else "forward"
         entry.layer, entry.exposed_because = layer, exposed_because
         entry.bytes = self.rows * call.row_bytes * (2 if call.op == ALL_REDUCE else 1) if call.op and world > 1 else 0
-        entry.saves_only_bytes = call.per_tensor and not scaled.multiplies_fp8(call.device, call.dtype)
+        entry.saves_only_bytes = scaled.saves_only_bytes(call)
         return entry

@@ -13,12 +13,13 @@ from torch.distributed import ProcessGroup
 
 from mc2.backends import schedules
 from mc2.core import collectives, devices, files
-from mc2.core.call import ALL_REDUCE, ASCEND, REFERENCE, BackendPlan, SharedCall
+from mc2.core.call import ALL_REDUCE, ASCEND, REFERENCE, SERIAL, BackendPlan, SharedCall
 from mc2.core.config import Settings
 from mc2.core.errors import Mc2ValueError
 from mc2.core.log import logger
 from mc2.ops import plan_file
 
+FASTEST = "the fastest when tuned"
 _REPEATS = 3
 _CHUNKS = (1, 2, 4, 8)
 # The fixed rule keeps its place unless another candidate wins by more than timing noise.
@@ -28,7 +29,7 @@ _agreed: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[Any, ...], BackendPl
 
 
 def applies(call: SharedCall, settings: Settings, by_rule: BackendPlan) -> bool:
-    """Explicit settings win over tuning. A plan would not carry over to another skew, or to other overlapped work."""
+    """Explicit settings win over tuning. A plan would not suit other uneven sizes, or other overlapped work."""
     return settings.leaves_plan_to_mc2 and by_rule != REFERENCE and not (call.has_overlapped_work or call.is_uneven)
 
 
@@ -37,21 +38,9 @@ def tuned_plan(
 ) -> BackendPlan:
     rows = 1 << (call.rows - 1).bit_length()
     agreed = _agreed.setdefault(call.group, {})
-    # The operators may take one row count of a bucket and refuse another.
-    key = (
-        file,
-        call.op,
-        rows,
-        call.k,
-        call.n,
-        call.dtype,
-        call.quantized,
-        call.per_tensor,
-        call.device.type,
-        by_rule == ASCEND,
-    )
+    shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {call.precision}"
+    key = (file, shape, call.device.type, by_rule == ASCEND)  # the operators may refuse some row counts of a shape
     if key not in agreed:
-        shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {call.precision}"
         agreed[key] = _agree(call, files.user_path(file), shape, by_rule, execute)
     return agreed[key]
 
@@ -59,7 +48,7 @@ def tuned_plan(
 def _agree(
     call: SharedCall, path: Path, shape: str, by_rule: BackendPlan, execute: Callable[[BackendPlan], object]
 ) -> BackendPlan:
-    """Ranks may see different files, so none acts on its own: the lowest rank with a usable plan speaks for all."""
+    """Ranks may see different files, so none decides alone: all take the plan of the lowest rank that has one."""
     machine = f"{devices.hardware_name(call.device)}, {dist.get_backend(call.group)}, {len(call.shards)} ranks"
     stored = problem = None
     try:
@@ -92,7 +81,7 @@ def _can_run(plan: BackendPlan, call: SharedCall, by_rule: BackendPlan) -> bool:
 
 
 def _candidates(call: SharedCall, by_rule: BackendPlan) -> list[BackendPlan]:
-    plans = [by_rule, REFERENCE, BackendPlan("pipelined", "serial")]
+    plans = [by_rule, REFERENCE, SERIAL]
     # An all-reduce's chunked schedule is its collective one.
     names = ("collective", "direct") if call.op == ALL_REDUCE else ("collective", "direct", "chunked")
     plans += [BackendPlan("pipelined", name, chunks) for name in names for chunks in _CHUNKS]

@@ -1,4 +1,4 @@
-"""The ascend backend, behind a torch_npu double that refuses what the vendor refuses."""
+"""The ascend backend, behind a fake torch_npu that refuses what the vendor refuses."""
 
 import sys
 from unittest import mock
@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 import mc2
 from mc2.core.call import GATHER, SCATTER, SharedCall
@@ -32,20 +33,20 @@ both = pytest.mark.parametrize("kind", ["column", "row"])
 )
 def test_the_operators_are_called_and_gather_output_only_when_it_is_used(kind, trains, recompute, calls):
     mc2.turbo_config.all_gather_recomputation = recompute
-    with fake_npu.installed() as double:
+    with fake_npu.installed() as fake:
         within_limits(kind, trains=trains).check()
-    assert double.calls == calls
+    assert fake.calls == calls
 
 
 @on_ranks(2, cpu_only=True)
 def test_no_gathered_output_without_a_backward_pass():
     mc2.turbo_config.all_gather_recomputation = False
     case = within_limits("column")
-    with fake_npu.installed() as double:
+    with fake_npu.installed() as fake:
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():
                 case.forward()
-    assert double.calls == [("gather", False)] * 2
+    assert fake.calls == [("gather", False)] * 2
 
 
 @on_ranks(2, cpu_only=True)
@@ -169,14 +170,37 @@ def test_overlapping_groups_agree_on_who_has_the_one_communicator_of_an_a2():
 
 @on_ranks(2, cpu_only=True)
 def test_the_communicators_name_is_asked_for_every_time():
-    with fake_npu.installed() as double:
+    with fake_npu.installed() as fake:
         within_limits("row").check()
-        double.generation += 1
+        fake.generation += 1
         within_limits("row").check()
-    assert len(double.calls) == 4
+    assert len(fake.calls) == 4
 
 
 @on_ranks(2, cpu_only=True)
 def test_a_forced_backend_without_torch_npu_says_so():
     with mock.patch.dict(sys.modules, torch_npu=None), pytest.raises(RuntimeError, match="needs torch_npu"):
         within_limits("row").forward()
+
+
+@on_ranks(2, cpu_only=True)
+def test_decisions_are_remembered_within_a_bound_for_the_same_settings_and_without_the_group():
+    group, w = dist.new_group(), torch.ones(256, 8, dtype=torch.bfloat16)
+
+    def gather(rows, group):
+        mc2.all_gather_matmul(w.new_ones(rows, 256), w, group)
+
+    with fake_npu.installed() as fake, mock.patch.object(dispatch, "_MOST_REMEMBERED", 3):
+        mc2.turbo_config.backend = "ascend"
+        with mock.patch.object(dispatch, "choose", wraps=dispatch.choose) as choose:
+            for rows in (1, 2, 1, 2):
+                gather(rows, group)
+        assert (choose.call_count, len(fake.calls), mc2.report(reset=True).fused_calls) == (2, 4, 4)
+        with mc2.turbo_config.override(backend="reference"):
+            gather(1, group)
+        assert paths() == {"reference"}
+        for rows in range(1, 9):
+            gather(rows, group)
+            assert len(dispatch._fused_before[group]) <= 3
+        assert not any(isinstance(leaf, dist.ProcessGroup) for leaf in tree_leaves([*dispatch._fused_before[group]]))
+    dist.destroy_process_group(group)

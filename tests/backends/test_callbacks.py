@@ -1,4 +1,4 @@
-"""What every backend and schedule promises a step, on gloo and under the rules of NCCL and HCCL."""
+"""What every backend and schedule promises a callback, on gloo and under the rules of NCCL and HCCL."""
 
 import contextlib
 import random
@@ -15,7 +15,7 @@ from tests.support.unsharded import integers
 
 
 def transfer(op, plan, shards):
-    """The pieces that the step was given, after checking what was moved."""
+    """The pieces that the callback was given, after checking what was moved."""
     rank, world, pieces, worked = dist.get_rank(), len(shards), [], []
     call = SharedCall(op, shards, 3, 3, torch.float64, torch.device("cpu"), dist.group.WORLD, keep_gathered=True)
     whole, side_tensor, numbers = integers(call.rows, 3), integers(call.rows, 2, seed=1), torch.arange(call.rows)
@@ -48,7 +48,7 @@ def transfer(op, plan, shards):
 
 @on_ranks(2, 3, 5, cpu_only=True)
 @pytest.mark.parametrize("op", [GATHER, SCATTER, ALL_REDUCE])
-def test_each_row_is_given_once_in_a_fixed_order_and_riders_arrive(op):
+def test_each_row_is_given_once_in_a_fixed_order_and_side_tensors_arrive(op):
     draw, world = random.Random(op), dist.get_world_size()
     for schedule in ("", "collective", "direct", "chunked", "serial") * 3:
         plan = BackendPlan("pipelined", schedule, draw.randint(1, 5) if schedule != "serial" else 1)

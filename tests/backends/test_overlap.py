@@ -68,7 +68,7 @@ def test_default_settings_leave_no_transfer_exposed(device_type, kind):
 @on_ranks(2)
 @pytest.mark.parametrize("kind", ["column", "row"])
 @pytest.mark.parametrize("bits", [None, "int8"])
-def test_riders_are_hidden_too(kind, bits):
+def test_side_tensors_are_hidden_too(kind, bits):
     case = Case(kind, trains="x", group=models.start())
     layer = adapted_layer(case)[0].layer
     mc2.quantize(layer, bits) if bits else None

@@ -21,13 +21,13 @@ pytestmark = pytest.mark.skipif(not fake_npu.WHEELS, reason="set MC2_TORCH_NPU_W
 @pytest.mark.parametrize("version", fake_npu.SCHEMA_VERSIONS)
 @pytest.mark.parametrize("int8", [False, True])
 def test_every_call_binds(version, int8):
-    with fake_npu.installed() as double, fake_npu.behind_real_schemas(double, version):
+    with fake_npu.installed() as fake, fake_npu.behind_real_schemas(fake, version):
         group, x = models.start(), torch.ones(2, 256, dtype=torch.bfloat16)
         mc2.turbo_config.backend = "ascend"
         if int8:
             for kind in ("column", "row"):
                 QuantizedCase(kind, "int8", rows=2, k=256, n=256, dtype=torch.bfloat16).check(tolerance=0.01)
-            assert set(double.calls) == {
+            assert set(fake.calls) == {
                 ("int8 gather", True),
                 ("int8 scatter", None),
                 ("gather", True),
@@ -38,8 +38,8 @@ def test_every_call_binds(version, int8):
                 within_limits(kind, trains=trains, group=group).check()
             with torch.no_grad():
                 assert mc2.matmul_all_reduce(x, x.t(), group).eq(512).all()
-            assert set(double.calls) == {("gather", False), ("gather", True), ("scatter", None), ("all-reduce", None)}
+            assert set(fake.calls) == {("gather", False), ("gather", True), ("scatter", None), ("all-reduce", None)}
 
         # The form in the vendor's manual, which its schema rejects.
         with pytest.raises(RuntimeError, match="positional"):
-            double.npu_all_gather_base_mm(x, x.t(), "name", 2, None)
+            fake.npu_all_gather_base_mm(x, x.t(), "name", 2, None)

@@ -113,14 +113,14 @@ def test_the_base_keeps_its_names_and_checkpoints_and_takes_a_merge(tmp_path):
 def test_quantizing_frees_the_wide_weights_and_refuses_a_wide_checkpoint(kind):
     models.start(tp=1, ep=2)
     layer = moe.layer_of(base(kind)).requires_grad_(False)
-    wide = {name: value.clone() for name, value in layer.state_dict().items() if value is not None}
+    full = {name: value.clone() for name, value in layer.state_dict().items() if value is not None}
     storages = [weakref.ref(weight.untyped_storage()) for weight in layer.experts.parameters()]
     mc2.quantize(layer)
     gc.collect()
     assert [storage() for storage in storages] == [None] * len(storages)
     assert {weight.dtype for weight in layer.experts.parameters()} == {torch.int8}
     with pytest.raises(ValueError, match=r"full precision in the checkpoint.*--no-mc2-grouped-experts"):
-        layer.load_state_dict(wide, strict=False)
+        layer.load_state_dict(full, strict=False)
 
 
 @on_ranks(2, cpu_only=True)

@@ -1,4 +1,4 @@
-"""Grouped experts on the vendor's operators, through the torch_npu double."""
+"""Grouped experts on the vendor's operators, through the fake torch_npu."""
 
 import contextlib
 from unittest import mock
@@ -34,8 +34,8 @@ def layer_within_the_limits(kind):
 
 @contextlib.contextmanager
 def an_a3(fault=None):
-    with fake_npu.installed(A3, fault) as double, fake_npu.small_volumes(double):
-        yield double
+    with fake_npu.installed(A3, fault) as fake, fake_npu.small_volumes(fake):
+        yield fake
 
 
 def of_the_rows(field):
@@ -48,14 +48,14 @@ def test_the_operators_give_stocks_results_and_bind_to_the_real_schemas(kind, ve
     layer, x = layer_within_the_limits(kind)
     stock = moe.results(layer, x)
     mc2.enable(backend="ascend", check=1)
-    with an_a3() as double, fake_npu.behind_real_schemas(double, version):
+    with an_a3() as fake, fake_npu.behind_real_schemas(fake, version):
         assert_agree(moe.results(layer, x), stock, tolerance=2e-2)
-        assert double.calls == [("dispatch", True), ("combine", None)] * 2
+        assert fake.calls == [("dispatch", True), ("combine", None)] * 2
         assert of_the_rows("backend") == {"ascend"}
 
         moe.favour(layer, range(4))  # six ranks receive nothing
         moe.results(layer, x)
-        assert len(double.calls) == 4
+        assert len(fake.calls) == 4
         assert of_the_rows("reason") == {"the MoE operators need 2 to 100 MB between each pair of ranks"}
 
 
@@ -64,12 +64,12 @@ def test_what_only_one_rank_holds_or_trains_keeps_every_rank_from_the_operators(
     layer, x = layer_within_the_limits("grouped")
     mc2.enable(backend="ascend")
     layer.requires_grad_(False).experts.weight1.requires_grad_(torch.distributed.get_rank() == 2)
-    with an_a3() as double:
+    with an_a3() as fake:
         moe.results(layer, x, needs_input=False)
         assert of_the_rows("reason") == {"the ranks differ in which gradients they need"}
         moe.results(mc2.lora.inject(layer, targets="5.linear_fc2"), x)
         assert of_the_rows("reason") == {"the MoE operators take no adapters, and no eight bits"}
-    assert not double.calls
+    assert not fake.calls
 
 
 @on_ranks(8, cpu_only=True)
@@ -83,8 +83,8 @@ def test_the_check_catches_each_wrong_result_of_the_operators_though_an_earlier_
     mc2.turbo_config.check = 9
     for name, result in (("npu_alltoallv_gmm", 0), ("npu_alltoallv_gmm", 2), ("npu_gmm_alltoallv", 0)):
         for backward in (False, True):
-            with an_a3() as double, pytest.raises(RuntimeError, match=r"backend ascend differs.*: on rank 3 [^;]*$"):
-                setattr(double, name, wrong_on_rank_3(getattr(double, name), result, backward))
+            with an_a3() as fake, pytest.raises(RuntimeError, match=r"backend ascend differs.*: on rank 3 [^;]*$"):
+                setattr(fake, name, wrong_on_rank_3(getattr(fake, name), result, backward))
                 moe.results(layer, x)
 
 
@@ -108,10 +108,10 @@ def test_an_a2_multiplies_each_stage_by_the_grouped_kernel_which_copies_no_weigh
         mc2.disable()
         stock = moe.results(layer, x := moe.tokens(layer))
         mc2.enable(backend="ascend", schedule="collective", chunks=chunks)
-        with fake_npu.installed(A2) as double:
+        with fake_npu.installed(A2) as fake:
             assert_agree(moe.results(layer, x), stock, tolerance)
-        assert double.kernels["grouped_matmul"] == (calls if dist.get_rank() == 0 else 0)
-        assert double.kernels["copy of a weight"] == 0
+        assert fake.kernels["grouped_matmul"] == (calls if dist.get_rank() == 0 else 0)
+        assert fake.kernels["copy of a weight"] == 0
         assert of_the_rows("reason") == {"the MoE operators are documented only for Atlas A3"}
 
 
@@ -120,11 +120,11 @@ def test_the_grouped_kernel_gets_only_strides_that_cann_reads_rightly():
     torch.manual_seed(0)
     plain, transposed = torch.randn(4, 3).bfloat16(), torch.randn(3, 4).bfloat16().t()
     row, column = torch.randn(4, 1).bfloat16().t(), torch.randn(1, 4).bfloat16().t()
-    with fake_npu.installed(A2) as double:
+    with fake_npu.installed(A2) as fake:
         out = grouped.product(row, [plain, transposed], grouped.Groups([0, 1], torch.tensor([0, 1])), row.dtype)
         (grad,) = grouped.weight_gradients(column, plain, grouped.Groups([4], torch.tensor([4])), row.dtype)
     torch.testing.assert_close((out, grad), (row @ transposed, column.t() @ plain))
-    assert +double.kernels == {"grouped_matmul": 2}
+    assert +fake.kernels == {"grouped_matmul": 2}
 
 
 @on_ranks(2, cpu_only=True)
@@ -143,7 +143,7 @@ def test_nothing_runs_on_the_ai_cpu():
 
 @on_ranks(2, cpu_only=True)
 @pytest.mark.parametrize("kind", ["sequential", "grouped", "te"])
-def test_across_a2_hosts_the_transfers_take_turns_and_each_has_work_behind_it(kind):
+def test_across_a2_machines_the_transfers_take_turns_and_each_has_work_behind_it(kind):
     models.start(tp=1, ep=2)
     layer = moe.layer_of(moe.build(kind))
     stock = moe.results(layer, x := moe.tokens(layer, length=40))
@@ -157,7 +157,7 @@ def test_across_a2_hosts_the_transfers_take_turns_and_each_has_work_behind_it(ki
             mc2.report(reset=True)
             with mc2.turbo_config.override(schedule=schedule), timeline() as events:
                 moe.results(layer, x)
-            assert fake_npu.exposed_across_hosts(events) == exposed
+            assert fake_npu.exposed_across_machines(events) == exposed
             assert sum(entry.calls for entry in mc2.report() if entry.bytes and not entry.overlapped) == len(exposed)
 
 
@@ -173,8 +173,8 @@ def test_taking_turns_holds_with_idle_ranks_split_experts_and_experts_that_check
     for expert in layer.experts.local_experts[2:] if dist.get_rank() < 2 else ():
         expert.forward = lambda *inputs, own=expert.forward: (checkpoint(lambda *i: own(*i)[0], False, *inputs), None)
     mc2.enable(backend="ascend", schedule="collective", chunks=4)
-    host = f"node{dist.get_rank() == 0}"  # so only one of the two expert-parallel groups takes turns
-    with fake_npu.installed(A2), mock.patch("socket.gethostname", return_value=host):
+    machine = f"node{dist.get_rank() == 0}"  # so only one of the two expert-parallel groups takes turns
+    with fake_npu.installed(A2), mock.patch("socket.gethostname", return_value=machine):
         with strict_transport.installed() as transport:
             assert_agree(moe.results(layer, x), stock)
         transport.check()

@@ -34,7 +34,7 @@ def test_each_grouped_product_is_that_of_the_rounded_operands(by_kernel):
 
     mc2.turbo_config.backend = "ascend" if by_kernel else "auto"
     groups = Groups(counts, torch.tensor(counts).cumsum(0) if by_kernel else None)
-    with fake_npu.installed(fake_npu.ASCEND_950) as double, fake_npu.behind_real_schemas(double, "2.13.0"):
+    with fake_npu.installed(fake_npu.ASCEND_950) as fake, fake_npu.behind_real_schemas(fake, "2.13.0"):
         with saved_tensors() as saved:
             out = grouped_linear(x.requires_grad_(), weights.requires_grad_().unbind(), groups, precision=FP8)
         out.backward(grad)
@@ -42,7 +42,7 @@ def test_each_grouped_product_is_that_of_the_rounded_operands(by_kernel):
     for i in (0, 2):
         found |= {f"out {i}": out.detach().split(counts)[i], f"x {i}": x.grad.split(counts)[i]}
     assert_agree(found, expected, 1e-2 if by_kernel else 1e-6)
-    assert (saved[0].nbytes, double.kernels["fp8 grouped_matmul"]) == (x.numel(), 3 * by_kernel)
+    assert (saved[0].nbytes, fake.kernels["fp8 grouped_matmul"]) == (x.numel(), 3 * by_kernel)
 
 
 @on_ranks(2, cpu_only=True)
@@ -107,7 +107,7 @@ def test_the_kernel_does_not_read_counts_that_are_on_the_device():
     mc2.turbo_config.backend = "ascend"
     x, weights = torch.ones(3, 4, dtype=torch.bfloat16), torch.ones(2, 4, 4, dtype=torch.bfloat16)
     counts = torch.tensor([1, 2])
-    counts.tolist = lambda: pytest.fail("the host waited for the device")
+    counts.tolist = lambda: pytest.fail("the CPU waited for the device")
     with fake_npu.installed(fake_npu.ASCEND_950):
         out = grouped_linear(x, weights.requires_grad_().unbind(), groups_of(counts, x.device), precision=FP8)
         out.sum().backward()
@@ -120,6 +120,6 @@ def test_the_experts_of_the_first_and_last_layers_stay_wide_if_the_config_asks(o
     models.start(tp=1, ep=2)
     model = models.build("moe", first_last_layers_bf16=True)
     mc2.enable(moe=overlapped)
-    wide = models.gradients(model, models.tokens())
+    full = models.gradients(model, models.tokens())
     mc2.enable(precision="fp8")
-    models.assert_agree(models.gradients(model, models.tokens()), wide, 0)
+    models.assert_agree(models.gradients(model, models.tokens()), full, 0)

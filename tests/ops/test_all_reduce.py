@@ -96,8 +96,8 @@ def test_a_recomputed_forward_is_not_taken_for_inference():
     case = Case("row", dtype=torch.bfloat16, group=models.start())
     layer = layer_of(case, WITHOUT_SEQUENCE_PARALLEL)
     mc2.enable(backend="ascend")
-    with fake_npu.installed(A2) as double, torch.no_grad():
+    with fake_npu.installed(A2) as fake, torch.no_grad():
         assert_same(layer.train()(case.x)[0], case._out)
-        assert not double.calls
+        assert not fake.calls
         assert_same(layer.eval()(case.x)[0], case._out)
-        assert double.calls == [("all-reduce", None)]
+        assert fake.calls == [("all-reduce", None)]

@@ -149,7 +149,7 @@ def spoiling(nth, counter):
 @pytest.mark.megatron
 @on_ranks(2, cpu_only=True)
 @pytest.mark.parametrize("job", ["dense", "fused loss", "all-reduce", "LoRA", "QLoRA", "fp8"])
-def test_an_error_in_any_one_transfer_of_a_step_stops_it(job):
+def test_an_error_in_any_one_transfer_of_a_callback_stops_it(job):
     models.start()
     model = models.build("llama", num_layers=1, sequence_parallel=job != "all-reduce")
     if "LoRA" in job:

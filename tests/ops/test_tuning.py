@@ -65,9 +65,9 @@ def test_ranks_that_see_different_files_or_none_agree(tmp_path):
     assert path_taken(own) == "pipelined (direct x6)"
 
     rewrite(tmp_path / "shared.json", own, backend="ascend", schedule="", chunks=1)
-    with fake_npu.installed() as double:  # a stored plan never overrides the operators' limits
+    with fake_npu.installed() as fake:  # a stored plan never overrides the operators' limits
         assert path_taken(own) != "ascend"
-    assert not double.calls
+    assert not fake.calls
 
 
 @on_ranks(2)

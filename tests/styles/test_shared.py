@@ -223,9 +223,9 @@ def test_the_transfers_are_overlapped_or_reach_the_vendors_operators(frozen):
         check()
     assert "send1" in events
     assert exposed(events) == []
-    with fake_npu.installed() as double, mc2.turbo_config.override(backend="ascend"):
+    with fake_npu.installed() as fake, mc2.turbo_config.override(backend="ascend"):
         check()
-    assert double.calls == [("gather", False), ("scatter", None)][: 1 + frozen]
+    assert fake.calls == [("gather", False), ("scatter", None)][: 1 + frozen]
 
 
 @on_ranks(2, cpu_only=True)

@@ -1,4 +1,4 @@
-"""The two ways to use the torch_npu double in tests/support/npu/.
+"""The two ways to use the fake torch_npu in tests/support/npu/.
 
 ``installed()`` lends this process the fused operators and HCCL's refusals, and the tensors stay on the CPU.
 A program started with ``PATH`` on its PYTHONPATH finds a whole NPU. MindSpeed also needs ``ENVIRONMENT``.
@@ -17,9 +17,12 @@ import torch
 import torch.distributed as dist
 
 from mc2.backends.ascend import limits, moe_operators
+from mc2.core import devices
+from mc2.core.config import current_settings
+from mc2.ops import dispatch
 from tests.support.npu.torch_npu import _hccl
 from tests.support.npu.torch_npu._ai_cpu import AiCpu
-from tests.support.npu.torch_npu._fused import Double
+from tests.support.npu.torch_npu._fused import FakeTorchNpu
 from tests.support.npu.torch_npu._rules import A2, A3, ASCEND_950, FIRST_910, Refused
 
 __all__ = ["A2", "A3", "ASCEND_950", "ENVIRONMENT", "FIRST_910", "PATH", "AiCpu", "Refused", "installed"]
@@ -32,32 +35,39 @@ SCHEMA_VERSIONS = ("2.7.1", "2.13.0")
 
 @contextlib.contextmanager
 def installed(soc=A2, fault=None, takes_int8=True):
-    double = Double(soc, fault, takes_int8)
+    fake = FakeTorchNpu(soc, fault, takes_int8)
     methods = _hccl.checked_methods(soc, is_hccl=lambda group: True)
-    methods["_get_backend"] = double.get_backend(dist.ProcessGroup._get_backend)
+    methods["_get_backend"] = fake.get_backend(dist.ProcessGroup._get_backend)
     before = sys.modules.get("torch_npu")
-    sys.modules["torch_npu"] = double
+    sys.modules["torch_npu"] = fake
+    limits.vendor.cache_clear()
     try:
-        with mock.patch.multiple(dist.ProcessGroup, **methods):
-            yield double
+        with mock.patch.multiple(dist.ProcessGroup, **methods), mock.patch.object(devices, "is_npu", _is_npu):
+            yield fake
     finally:
-        limits._terms.clear()
-        moe_operators._hosts.clear()
+        for of_each_group in (limits.agreements, moe_operators._machines, dispatch._fused_before):
+            of_each_group.clear()
+        limits.vendor.cache_clear()
         del sys.modules["torch_npu"]
         if before:
             sys.modules["torch_npu"] = before
 
 
+def _is_npu(device):
+    """The tensors stay on the CPU, so a test asks for an NPU's kernels with ``backend="ascend"``."""
+    return device.type == "npu" or current_settings().backend == "ascend"
+
+
 @contextlib.contextmanager
-def small_volumes(double):
+def small_volumes(fake):
     """The MoE operators' limits in kilobytes, on both sides. At their real size, one test would move gigabytes."""
     limits = {name: getattr(moe_operators, name) // 1024 for name in ("_LEAST_BYTES", "_MOST_BYTES")}
-    with mock.patch.object(double, "megabyte", 1024), mock.patch.multiple(moe_operators, **limits):
+    with mock.patch.object(fake, "megabyte", 1024), mock.patch.multiple(moe_operators, **limits):
         yield
 
 
-def exposed_across_hosts(events):
-    """``timeline.exposed`` for Atlas A2 hosts, where HCCL's AlltoAllV returns only when all before it is done."""
+def exposed_across_machines(events):
+    """``timeline.exposed`` for Atlas A2 machines, where HCCL's AlltoAllV returns only when all before it is done."""
     sends = [index for index, event in enumerate(events) if event.startswith("send")]
     ends = [min(events.index(f"wait{number}"), end) for number, end in enumerate([*sends[1:], len(events)])]
     return [number for number, (send, end) in enumerate(zip(sends, ends, strict=True)) if "mm" not in events[send:end]]
@@ -73,17 +83,17 @@ def _schemas(version):
 
 
 @contextlib.contextmanager
-def behind_real_schemas(double, version):
-    """Lead the double's operators through torch's dispatcher, which binds and type-checks each call."""
+def behind_real_schemas(fake, version):
+    """Lead the fake's operators through torch's dispatcher, which binds and type-checks each call."""
     if not WHEELS:
         yield
         return
     namespace = "vendor_" + re.sub(r"\W", "_", version)
     library = torch.library.Library(namespace, "FRAGMENT")
-    for name in _schemas(version).keys() & dir(double):
+    for name in _schemas(version).keys() & dir(fake):
         library.define(_schemas(version)[name])
-        library.impl(name, getattr(double, name), "CPU")
-        setattr(double, name, getattr(getattr(torch.ops, namespace), name))
+        library.impl(name, getattr(fake, name), "CPU")
+        setattr(fake, name, getattr(getattr(torch.ops, namespace), name))
     try:
         yield
     finally:

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import weakref
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,14 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from mc2.core import collectives
-from mc2.core.call import ALL_REDUCE, GATHER, SharedCall, dtype_name
+from mc2.core.call import ALL_REDUCE, GATHER, MATMUL, SharedCall, dtype_name
 from mc2.core.errors import Mc2RuntimeError
 
 LEAST_K, _MOST_K = 256, 65534
 # An estimate of what the operators gain over sending the uneven shards directly.
 _MOST_PADDED = 1.25
 _AIV_BUFFER_MIB = 200  # also HCCL's default
-_DTYPES = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 _FP8_BYTES = 16 * 256e6  # the lower of two revisions' limits
 _UNLIMITED = float("inf")
 
@@ -28,34 +29,57 @@ class Family(NamedTuple):
     name: str
     group_sizes: tuple[int, ...]
     one_communicator: bool = False
-    one_host: bool = False
+    one_machine: bool = False
     gather_bytes: float = _UNLIMITED  # of the gathered input
     scatter_bytes: float = _UNLIMITED  # of the product before it is scattered
 
 
 # The vendor gives both volumes as approximate, so each is read in decimal units, the lower reading.
-A2 = Family("Atlas A2", (2, 4, 8), one_communicator=True, one_host=True)
+A2 = Family("Atlas A2", (2, 4, 8), one_communicator=True, one_machine=True)
 A3 = Family("Atlas A3", (2, 4, 8, 16, 32), scatter_bytes=16 * 256e6)
 ASCEND_950 = Family("Ascend 950", (2, 4, 8, 16, 32), gather_bytes=63 * 256e6, scatter_bytes=16 * 256e6)
 _FAMILY_OF_SOC = {**dict.fromkeys(range(220, 226), A2), **dict.fromkeys(range(250, 257), A3), 260: ASCEND_950}
 
 
-class Terms(NamedTuple):
+@dataclass
+class Agreement:
     """What a group's ranks agreed at its first call within the limits. It holds until the group is destroyed."""
 
     refusal: str | None
     int8_refusal: str | None
 
+    @property
+    def uses_aiv(self) -> bool:
+        """int8 needs the ``aiv`` mode. No document lets two modes share a communicator, so a group keeps to one."""
+        return self.int8_refusal is None
 
-_terms: weakref.WeakKeyDictionary[ProcessGroup, Terms] = weakref.WeakKeyDictionary()
+    @functools.cached_property
+    def global_rank(self) -> int:
+        return dist.get_rank()  # which would cost each call a microsecond
+
+
+agreements: weakref.WeakKeyDictionary[ProcessGroup, Agreement] = weakref.WeakKeyDictionary()
 
 
 def refusal(call: SharedCall) -> str | None:
-    """Why the operators cannot take the call, or None. It sends nothing."""
+    """Why the operators cannot take the call, or None. A group's first call within the limits is a collective."""
+    if reason := _exceeded_limit(call):
+        return reason
+    agreement = agreements.get(call.group) or _vote(call)
+    if agreement.refusal:
+        return agreement.refusal
+    if call.op == ALL_REDUCE and agreement.uses_aiv:
+        return "the group runs the int8 operators, whose mode the all-reduce operator lacks"
+    return agreement.int8_refusal if call.quantized == torch.int8 else None
+
+
+def _exceeded_limit(call: SharedCall) -> str | None:
+    if call.compute != MATMUL:
+        return "the fused operators take only a plain matmul"
     family, world = soc_family(), len(call.shards)
     if family is None:
         return f"SoC version {vendor().npu.get_soc_version()} has no fused operators"
-    if call.dtype not in _DTYPES:
+    if call.dtype not in HALF_DTYPES:
         return f"the operators take float16 or bfloat16, not {dtype_name(call.dtype)}"
     if world not in family.group_sizes:
         return f"the operators take a group size in {family.group_sizes} on {family.name}, not {world}"
@@ -88,38 +112,21 @@ def refusal(call: SharedCall) -> str | None:
     return None
 
 
-def vote(call: SharedCall) -> str | None:
-    """Why this group cannot fuse a call that is within the limits, or None. Its first such call is a collective."""
-    group_refusal, int8_refusal = _terms.get(call.group) or _agree(call)
-    if group_refusal:
-        return group_refusal
-    if call.op == ALL_REDUCE and int8_refusal is None:
-        return "the group runs the int8 operators, whose mode the all-reduce operator lacks"
-    return int8_refusal if call.quantized == torch.int8 else None
-
-
-def uses_aiv(group: ProcessGroup) -> bool:
-    """int8 needs the ``aiv`` mode. Nothing says that two modes may share a communicator, so a group keeps to one."""
-    return _terms[group].int8_refusal is None
-
-
-def _agree(call: SharedCall) -> Terms:
-    """The ranks vote, because they may differ: one can already belong to a group that the others have never seen."""
+def _vote(call: SharedCall) -> Agreement:
+    """The ranks may differ: one can already belong to a group that the others have never seen."""
     family = _FAMILY_OF_SOC[vendor().npu.get_soc_version()]
     live = dist.distributed_c10d._world.pg_map
-    taken = family.one_communicator and any(not terms.refusal and group in live for group, terms in _terms.items())
-    obstacle = (
-        _aiv_obstacle(call.group) if call.quantized == torch.int8 else "the group began in the operators' 16-bit mode"
-    )
+    taken = family.one_communicator and any(not each.refusal and group in live for group, each in agreements.items())
+    is_int8 = call.quantized == torch.int8
+    obstacle = _aiv_obstacle(call.group) if is_int8 else "the group began in the operators' 16-bit mode"
     votes = collectives.share((socket.gethostname(), taken, obstacle), call.group, call.device)
-    hosts, anyone_taken, obstacles = zip(*votes, strict=True)
+    machines, anyone_taken, obstacles = zip(*votes, strict=True)
     reason = None
-    if family.one_host and len(set(hosts)) > 1:
-        reason = f"{family.name} fuses within one host only, and the group spans {len(set(hosts))}"
+    if family.one_machine and len(set(machines)) > 1:
+        reason = f"{family.name} fuses within one machine only, and the group spans {len(set(machines))}"
     elif any(anyone_taken):
         reason = f"{family.name} fuses on one communicator only, and another group has it"
-    _terms[call.group] = Terms(reason, next(filter(None, obstacles), None))
-    return _terms[call.group]
+    return agreements.setdefault(call.group, Agreement(reason, next(filter(None, obstacles), None)))
 
 
 def _aiv_obstacle(group: ProcessGroup) -> str | None:
@@ -139,6 +146,7 @@ def soc_family() -> Family | None:
     return _FAMILY_OF_SOC.get(vendor().npu.get_soc_version())
 
 
+@functools.cache
 def vendor() -> Any:
     try:
         import torch_npu

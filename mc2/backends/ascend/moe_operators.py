@@ -6,21 +6,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mc2.backends.ascend.limits import A2, A3, hccl_backend, soc_family, vendor
-from mc2.core import collectives
+from mc2.backends.ascend.limits import A2, A3, HALF_DTYPES, hccl_backend, soc_family, vendor
+from mc2.backends.pieces import joined
+from mc2.core import collectives, devices
 from mc2.core.call import DISPATCH, SharedCall, dtype_name
-from mc2.core.config import Settings
 
 # Later releases of CANN take more, but their source does not say from which version. So all get the limits of 8.2.
 _GROUP_SIZES = (8, 16, 32, 64)
 _LEAST_BYTES, _MOST_BYTES = 2 * 2**20, 100 * 2**20
 _MOST_LOCAL, _MOST_EXPERTS, _MOST_FEATURES, _MOST_ROWS = 32, 256, 65535, 52_428_799
 
-_hosts: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+_machines: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
 
 class Form(NamedTuple):
@@ -28,19 +27,19 @@ class Form(NamedTuple):
 
     top_k: int
     widths: tuple[int, ...]  # an expert's, before and after its activation
-    obstacle: str | None = None  # why its experts keep it from the operators
+    obstacle: str | None = None  # why the operators cannot run its experts
 
 
-def all_to_all_blocks(call: SharedCall, settings: Settings) -> bool:
+def all_to_all_blocks(call: SharedCall) -> bool:
     """Whether starting an uneven all-to-all waits for those before it. A group's first call is a collective.
 
-    Beyond one mesh of Atlas A2, HCCL first gathers every rank's counts to the host, on the transfers' own stream.
+    Beyond one mesh of Atlas A2, HCCL first gathers every rank's counts to the CPU, on the transfers' own stream.
     """
-    if (call.device.type != "npu" and settings.backend != "ascend") or soc_family() is not A2:
+    if not devices.is_npu(call.device) or soc_family() is not A2:
         return False
-    if call.group not in _hosts:
-        _hosts[call.group] = len(set(collectives.share(socket.gethostname(), call.group, call.device)))
-    return _hosts[call.group] > 1 or call.group.size() > max(A2.group_sizes)
+    if call.group not in _machines:
+        _machines[call.group] = len(set(collectives.share(socket.gethostname(), call.group, call.device)))
+    return _machines[call.group] > 1 or call.group.size() > max(A2.group_sizes)
 
 
 def refusal(call: SharedCall, table: np.ndarray, form: Form) -> str | None:
@@ -50,7 +49,7 @@ def refusal(call: SharedCall, table: np.ndarray, form: Form) -> str | None:
         return "the MoE operators are documented only for Atlas A3"
     if not hasattr(vendor(), "npu_alltoallv_gmm"):
         return "this torch_npu has no MoE operators; they came with release 7.1.0"
-    if call.dtype not in (torch.float16, torch.bfloat16):
+    if call.dtype not in HALF_DTYPES:
         return f"the MoE operators take float16 or bfloat16, not {dtype_name(call.dtype)}"
     if world not in _GROUP_SIZES:
         return f"the MoE operators take a group size in {_GROUP_SIZES}, not {world}"
@@ -60,7 +59,7 @@ def refusal(call: SharedCall, table: np.ndarray, form: Form) -> str | None:
         return "the MoE operators take fewer than 65536 features"
     if not 2 <= form.top_k <= 8:
         return f"the MoE operators take a top-k from 2 to 8, not {form.top_k}"
-    if form.obstacle:  # after the limits that no flag can lift, so that its advice is worth taking
+    if form.obstacle:  # last, so that its advice is given only where following it would help
         return form.obstacle
     # A rank is its own peer too. Each operator counts by the width of its input, even if another width travels.
     pairs, size = table.sum(-1), call.dtype.itemsize
@@ -77,21 +76,11 @@ def run(
     """The product and, if asked to ``keep`` them, the rows that were multiplied. Backward transposes the matrices."""
     rank, world = call.group.rank(), call.group.size()
     routed, arriving = table[rank].ravel().tolist(), table[:, rank].ravel().tolist()
-    shared = (x, _stacked(matrices), hccl_backend(call.group).get_hccl_comm_name(dist.get_rank()), world)
+    weights = joined(matrices).view(len(matrices), *matrices[0].shape)
+    shared = (x, weights, hccl_backend(call.group).get_hccl_comm_name(dist.get_rank()), world)
     if call.op == DISPATCH:
         out, _, rows = vendor().npu_alltoallv_gmm(
             *shared, routed, arriving, trans_gmm_weight=call.is_backward, permute_out_flag=keep
         )
         return out, rows
     return vendor().npu_gmm_alltoallv(*shared, arriving, routed, trans_gmm_weight=call.is_backward)[0], x
-
-
-def _stacked(matrices: Sequence[Tensor]) -> Tensor:
-    """Copies nothing if they are the slices of one parameter."""
-    first, size = matrices[0], matrices[0].numel()
-    if all(
-        m.is_contiguous() and m.untyped_storage() is first.untyped_storage() and m.storage_offset() == place
-        for m, place in zip(matrices, range(first.storage_offset(), 2**63, size), strict=False)
-    ):
-        return first.as_strided((len(matrices), *first.shape), (size, first.shape[1], 1))
-    return torch.stack([*matrices])

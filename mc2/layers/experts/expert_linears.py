@@ -1,7 +1,7 @@
-"""The host for grouped experts, which have no module for a part to attach to.
+"""The host for grouped experts, which have no module for an add-on to attach to.
 
-Each expert gets two, named as a sequential expert's are, so an adapter file serves either kind. They only hold the
-parts. The weights stay in the grouped parameters until one is replaced, and all experts still run in one kernel.
+Each expert gets two modules, named as in a sequential expert, so an adapter file suits either kind. They only hold
+add-ons. The weights stay in the grouped parameters until one is replaced, and all experts still run in one kernel.
 """
 
 import functools
@@ -156,7 +156,7 @@ class _Entered(Module):
         return grouped.GroupedExperts(self).forward(slice(None), groups, (None, None), x, probs)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
-        experts: Any = self._modules.pop("local_experts", ())  # the package's own code would trip over them
+        experts: Any = self._modules.pop("local_experts", ())  # the package's own code would fail on them
         try:
             is_handed_over = experts and _holds_weight(experts[0].linear_fc1)
             entries = {} if is_handed_over else super().sharded_state_dict(prefix, sharded_offsets, metadata)  # type: ignore[misc]

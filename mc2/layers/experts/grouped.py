@@ -65,8 +65,8 @@ def refusal(module: Any) -> str | None:
             return f"mc2 cannot run a part of the experts of {type(linear).__name__}"
     banks = banks_of(module)
     for holder in (bank.holder for bank in banks):
-        if not (home := defining_module(_own_forward(holder))).startswith(_KNOWN_MODULES):
-            return f"{home or 'another package'} has changed the experts"
+        if not (origin := defining_module(_own_forward(holder))).startswith(_KNOWN_MODULES):
+            return f"{origin or 'another package'} has changed the experts"
         weights = {weight for bank in banks for weight in bank.names}
         if others := [key for key, value in holder._parameters.items() if value is not None and key not in weights]:
             return f"the experts hold a parameter that mc2 does not know: {others[0]}"
@@ -138,10 +138,8 @@ class GroupedExperts:
         self, x: Tensor, probs: Tensor, chosen: slice, groups: Groups, fused: Fused, halfway: Halfway
     ) -> Tensor:
         """``x`` is grouped by the ``chosen`` experts. The module's hooks run."""
-        counts, forward = (
-            torch.tensor(groups.counts, device="cpu"),
-            functools.partial(self.forward, chosen, groups, fused),
-        )
+        counts = torch.tensor(groups.counts, device="cpu")
+        forward = functools.partial(self.forward, chosen, groups, fused)
         return call_as(self._module, lambda x, _, p: forward(x, p, halfway), x, counts, probs)[0]
 
     def forward(
@@ -154,11 +152,12 @@ class GroupedExperts:
         ]
         if self._banks[0].holder is module:
             return _forward(module, linears[0], linears[1], x, probs)
-        stand_ins = {
+        replacements = {
             name: functools.partial(call_as, getattr(module, name), linear)
             for name, linear in zip(LINEARS, linears, strict=True)
         }
-        return _own_forward(module)(copy_with(module, **stand_ins), x, torch.tensor(groups.counts, device="cpu"), probs)
+        counts = torch.tensor(groups.counts, device="cpu")
+        return _own_forward(module)(copy_with(module, **replacements), x, counts, probs)
 
     def _linear(
         self, index: int, fused: FusedProduct | None, before: Halfway, chosen: slice, groups: Groups, x: Tensor, *_: Any
@@ -180,19 +179,14 @@ def _operands(module: Any, index: int, dtype: torch.dtype) -> tuple[Sequence[Ope
     adapter = next(filter(None, (addons_of(layer).adapter for layer in layers)), None)
     update = adapter and adapter.for_experts(layers, dtype)
     if layers and "weight" in layers[0]._parameters:
-        parts = [addons_of(layer).precision for layer in layers]
-        return [(part.stored() if part else x.weight).t() for x, part in zip(layers, parts, strict=True)], None, update
+        precisions = [addons_of(layer).precision for layer in layers]
+        return [(p.stored() if p else x.weight).t() for x, p in zip(layers, precisions, strict=True)], None, update
     weights = [getattr(bank.holder, name) for name in bank.names]
     if not bank.is_stacked:
         return [weight.t() for weight in weights], None, update
-    accumulate_main_grad = getattr(module.config, "gemm_gradient_accumulation_fusion", False) and hasattr(
-        weights[0], "main_grad"
-    )
-    return (
-        unbind(weights[0], bank.shape, accumulate_main_grad),
-        weights[0].main_grad.view(bank.shape) if accumulate_main_grad else None,
-        update,
-    )
+    accumulates = getattr(module.config, "gemm_gradient_accumulation_fusion", False)
+    main_grad = weights[0].main_grad.view(bank.shape) if accumulates and hasattr(weights[0], "main_grad") else None
+    return unbind(weights[0], bank.shape, main_grad is not None), main_grad, update
 
 
 def _own_forward(module: Any) -> Any:

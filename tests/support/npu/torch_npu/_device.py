@@ -1,4 +1,4 @@
-"""Whatever is asked of an NPU goes to the CPU, and the tensors that would stay on the host are marked.
+"""Whatever is asked of an NPU goes to the CPU, and the tensors that would stay on the CPU are marked.
 
 A tensor whose origin is not seen, such as one read from a file, counts as on the NPU.
 """
@@ -12,29 +12,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from . import npu
-from ._rules import is_on_host, place
+from ._rules import is_on_cpu, place
 
 _FACTORIES = "tensor as_tensor empty zeros ones full arange linspace eye rand randn randint randperm"
 _FROM_BUFFERS = "from_numpy frombuffer"
 _LIKES = "empty_like zeros_like ones_like full_like rand_like randn_like randint_like"
 _METHODS = "new_empty new_zeros new_ones new_full new_tensor"
 # What an NPU tensor tells everyone but mc2. It is a CPU to torch, and is known again by its identity.
-_STAND_IN = torch.device("cpu")
+_DISGUISED = torch.device("cpu")
 names = ["npu"]  # transfer_to_npu adds "cuda"
 
 
 def _is_npu(device):
     if isinstance(device, str | torch.device):
-        return device is _STAND_IN or str(device).partition(":")[0] in names
+        return device is _DISGUISED or str(device).partition(":")[0] in names
     return type(device) is int
 
 
-def _creating(function, on_host_by_default):
+def _creating(function, on_cpu_by_default):
     @functools.wraps(function)
     def call(*args, **kwargs):
         kwargs.pop("pin_memory", None)
         device = kwargs.get("device")
-        if device is None and not on_host_by_default:
+        if device is None and not on_cpu_by_default:
             return function(*args, **kwargs)
         if _is_npu(device):
             kwargs["device"] = "cpu"
@@ -55,31 +55,31 @@ def _to(tensor, *args, _real=torch.Tensor.to, **kwargs):
         device = kwargs.pop("device", None)
     if device is None:
         return _real(tensor, *args, **kwargs)
-    on_host = not _is_npu(device)
-    result = _real(tensor, device if on_host else "cpu", *args, **kwargs)
-    if result is tensor and is_on_host(tensor) != on_host:
+    on_cpu = not _is_npu(device)
+    result = _real(tensor, device if on_cpu else "cpu", *args, **kwargs)
+    if result is tensor and is_on_cpu(tensor) != on_cpu:
         result = result.clone()
-    return place(result, on_host)
+    return place(result, on_cpu)
 
 
 def _parse_to(*args, _real=torch._C._nn._parse_to, **kwargs):
     """Module.to reads its arguments with this, which would make a new device of the one that it is given."""
     if args and _is_npu(args[0]):
-        return _STAND_IN, *_real("cpu", *args[1:], **kwargs)[1:]
+        return _DISGUISED, *_real("cpu", *args[1:], **kwargs)[1:]
     if _is_npu(kwargs.get("device")):
-        return _STAND_IN, *_real(*args, **{**kwargs, "device": "cpu"})[1:]
+        return _DISGUISED, *_real(*args, **{**kwargs, "device": "cpu"})[1:]
     return _real(*args, **kwargs)
 
 
-class _HostResults(TorchDispatchMode):
-    """What is computed from host tensors alone is on the host."""
+class _CpuResults(TorchDispatchMode):
+    """What is computed from CPU tensors alone is on the CPU."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
         inputs = [leaf for arg in args for leaf in (arg if isinstance(arg, list) else [arg]) if torch.is_tensor(leaf)]
-        if inputs and all(map(is_on_host, inputs)):
+        if inputs and all(map(is_on_cpu, inputs)):
             for output in tree_leaves(result):
-                place(output, on_host=True)
+                place(output, on_cpu=True)
         return result
 
 
@@ -95,10 +95,10 @@ class _Generator(torch.Generator, metaclass=_AnyGenerator):
 
 def _device(tensor, _real=torch.Tensor.device):
     """mc2, and only mc2, is told that a tensor is on the NPU, so that it takes the paths it would take there."""
-    if (device := _real.__get__(tensor)).type != "cpu" or is_on_host(tensor):
+    if (device := _real.__get__(tensor)).type != "cpu" or is_on_cpu(tensor):
         return device
     asker = sys._getframe(1).f_globals.get("__name__", "")
-    return torch.device("npu", npu.current_device()) if asker.startswith("mc2.") else _STAND_IN
+    return torch.device("npu", npu.current_device()) if asker.startswith("mc2.") else _DISGUISED
 
 
 def _type(tensor, dtype=None, *args, _real=torch.Tensor.type, **kwargs):
@@ -114,17 +114,17 @@ def _fused_adamw(*lists, _real=torch._fused_adamw_, **options):
 
 def install():
     _device_constructors()  # `with torch.device(...)` must know the factories as they are now
-    for owner, functions, on_host_by_default in (
+    for owner, functions, on_cpu_by_default in (
         (torch, f"{_FACTORIES} {_FROM_BUFFERS}", True),
         (torch, _LIKES, False),
         (torch.Tensor, _METHODS, False),
     ):
         for name in functions.split():
-            setattr(owner, name, _creating(getattr(owner, name), on_host_by_default))
+            setattr(owner, name, _creating(getattr(owner, name), on_cpu_by_default))
     torch.Tensor.to, torch.Tensor.type, torch.Tensor.device = _to, _type, property(_device)
     torch.Tensor.cpu = lambda self: self.to("cpu")
     torch.Tensor.npu = lambda self, *args, **kwargs: self.to("npu")
-    torch.Tensor.is_npu = property(lambda self: self.is_cpu and not is_on_host(self))
+    torch.Tensor.is_npu = property(lambda self: self.is_cpu and not is_on_cpu(self))
     torch.Tensor.pin_memory = lambda self, *args: self
     torch.Tensor.record_stream = lambda self, stream: None
     torch.nn.Module.npu = lambda self, device=None: self.to("npu")
@@ -132,4 +132,4 @@ def install():
     # Naming the device makes torch take it for the accelerator, in barriers for one.
     torch._C._get_accelerator = lambda *args: torch.device("cpu")
     torch._C._accelerator_getAccelerator = lambda: None
-    _HostResults().__enter__()
+    _CpuResults().__enter__()

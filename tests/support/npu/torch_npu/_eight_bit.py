@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from ._rules import A2, A3, ASCEND_950, is_on_host, require
+from ._rules import A2, A3, ASCEND_950, is_on_cpu, require
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _HALVES = (torch.float16, torch.bfloat16)
@@ -17,18 +17,18 @@ def as_dtype(given):
 
 def require_scale(scale, *shapes):
     require(scale is not None and scale.dtype == torch.float32 and scale.shape in shapes, "scale")
-    require(scale.is_contiguous() and not is_on_host(scale), "scale is strided, or on the CPU")
+    require(scale.is_contiguous() and not is_on_cpu(scale), "scale is strided, or on the CPU")
 
 
 def _require_matrices(x, w):
     require(x.dim() == w.dim() == 2 and x.shape[1] == w.shape[0] and x.numel() and w.numel(), "two matrices that match")
     for matrix in (x, w):
         stored = matrix if matrix.is_contiguous() else matrix.t()
-        require(stored.is_contiguous() and stored.shape[1] <= 65535 and not is_on_host(matrix), "strides or size")
+        require(stored.is_contiguous() and stored.shape[1] <= 65535 and not is_on_cpu(matrix), "strides or size")
 
 
 class EightBitOperators:
-    """A part of the double, which has ``soc``, ``calls`` and ``kernels``."""
+    """A part of the fake, which has ``soc``, ``calls`` and ``kernels``."""
 
     def npu_dynamic_quant(self, x):
         require(self.soc in (A2, A3) and x.dtype in _HALVES and x.dim() >= 2 and x.numel(), "npu_dynamic_quant")

@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from ._eight_bit import FP8, EightBitOperators, as_dtype, require_scale
 from ._operators import npu_grouped_matmul
-from ._rules import A2, A3, ASCEND_950, is_on_host, require
+from ._rules import A2, A3, ASCEND_950, is_on_cpu, require
 
 HALVES = (torch.float16, torch.bfloat16)
 
 
-class Double(EightBitOperators, types.ModuleType):
+class FakeTorchNpu(EightBitOperators, types.ModuleType):
     def __init__(self, soc, fault=None, takes_int8=True):
         super().__init__("torch_npu")
         self.soc, self.fault = soc, fault
@@ -25,7 +25,7 @@ class Double(EightBitOperators, types.ModuleType):
         self.npu.utils = types.SimpleNamespace(get_cann_version=lambda: self.cann)
         self.cann, self.hccl_config = "8.3.RC1", {}
         self.calls, self.kernels = [], collections.Counter()  # the fused operators, and the others
-        self.ranks_per_host = 8
+        self.ranks_per_machine = 8
         self.megabyte = 2**20  # a test may shrink it, to reach the MoE operators with few rows
         self.generation = 0  # reinit_process_group gives every communicator a new name
         self._groups, self._used, self._modes = {}, set(), {}
@@ -54,8 +54,8 @@ class Double(EightBitOperators, types.ModuleType):
         group = self._groups[hcom]
         self._used = {used for used in self._used if used in dist.distributed_c10d._world.pg_map} | {group}
         require(self.soc != A2 or len(self._used) == 1, "one communicator on A2")
-        hosts = {rank // self.ranks_per_host for rank in dist.get_process_group_ranks(group)}
-        require(self.soc != A2 or len(hosts) == 1, "an HCCS full mesh on A2")
+        machines = {rank // self.ranks_per_machine for rank in dist.get_process_group_ranks(group)}
+        require(self.soc != A2 or len(machines) == 1, "an HCCS full mesh on A2")
         require(self._modes.setdefault(hcom, comm_mode) == comm_mode, "two modes on a communicator are undocumented")
         if comm_mode is not None:
             buffer = self.hccl_config.get("hccl_buffer_size", int(os.environ.get("HCCL_BUFFSIZE", 200)))
@@ -86,10 +86,10 @@ class Double(EightBitOperators, types.ModuleType):
     def npu_all_gather_base_mm(
         self, x, x2, hcom, world_size, /, *, bias=None, gather_index=0, gather_output=True, comm_turn=0, **int8
     ):
-        group, wide, w, dtype = self._admit(x, x2, hcom, world_size, bias, comm_turn, **int8)
+        group, full, w, dtype = self._admit(x, x2, hcom, world_size, bias, comm_turn, **int8)
         require(gather_index == 0 and (gather_output or int8.get("comm_mode") != "aiv"), "gather_index, gather_output")
         self.calls.append(("int8 gather" if x.dtype == torch.int8 else "gather", gather_output))
-        out = (self._gathered(wide, group) @ w).to(dtype)
+        out = (self._gathered(full, group) @ w).to(dtype)
         return out, self._gathered(x, group) if gather_output else x.new_empty(0)
 
     def _gathered(self, x, group):
@@ -102,10 +102,10 @@ class Double(EightBitOperators, types.ModuleType):
     def npu_mm_reduce_scatter_base(
         self, x, x2, hcom, world_size, /, *, reduce_op="sum", bias=None, comm_turn=0, **int8
     ):
-        group, wide, w, dtype = self._admit(x, x2, hcom, world_size, bias, comm_turn, **int8)
+        group, full, w, dtype = self._admit(x, x2, hcom, world_size, bias, comm_turn, **int8)
         require(reduce_op == "sum" and x.shape[0] % world_size == 0, "reduce_op, m")
         self.calls.append(("int8 scatter" if x.dtype == torch.int8 else "scatter", None))
-        total = (wide @ w).to(dtype).float()
+        total = (full @ w).to(dtype).float()
         dist.all_reduce(total, group=group)
         mine = group.rank() ^ 1 if self.fault == "swap" and group.rank() < 2 else group.rank()
         return (total.chunk(world_size)[mine] / (world_size if self.fault == "average" else 1)).to(dtype)
@@ -134,7 +134,7 @@ class Double(EightBitOperators, types.ModuleType):
             scale = (w_scale * x_scale)[:, None]
             scale = scale[..., None] if group_type == 2 else scale.repeat_interleave(ends.diff(prepend=ends[:1] * 0), 0)
             return [(out * scale).to(as_dtype(scaling["output_dtype"]))]
-        require(group_list.dtype == torch.int64 and not is_on_host(group_list), "group_list")
+        require(group_list.dtype == torch.int64 and not is_on_cpu(group_list), "group_list")
         require(split_item in (2, 3) and len(weight) <= 128 and {w.dtype for w in weight} == {rows.dtype}, "weight")
         require(
             {w.dim() for w in weight} == {3 if len(weight) == 1 and group_type == 0 else 2}, "a weight's dimensions"
@@ -200,7 +200,7 @@ def _swapped(x, sent, received, group):
 
 def require_matrices(x, w):
     require(x.dim() == w.dim() == 2 and x.shape[1] == w.shape[0] and x.dtype == w.dtype, "two matrices that match")
-    require(not is_on_host(x) and not is_on_host(w), "the operators have no CPU kernel")
+    require(not is_on_cpu(x) and not is_on_cpu(w), "the operators have no CPU kernel")
     require(x.numel() and w.numel(), "empty input")
     require(x.is_contiguous() and x.stride(1) == 1, "x is transposed or strided")
     require(w.is_contiguous() or w.t().is_contiguous(), "w is strided")

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from ._rules import ASCEND_950, is_on_host, require
+from ._rules import ASCEND_950, is_on_cpu, require
 
 _SUMMED = {torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
 _WIDENED = {torch.bool, torch.uint8}  # torch_npu casts these to int32 for an all-reduce, but not for a reduce-scatter
@@ -38,7 +38,7 @@ def _checked(method, name, dtypes, is_hccl):
         if is_hccl(group):
             for argument in tree_leaves((args, kwargs)):
                 if isinstance(argument, torch.Tensor):
-                    require(not is_on_host(argument), f"HCCL {name}: no backend type associated with device type cpu")
+                    require(not is_on_cpu(argument), f"HCCL {name}: no backend type associated with device type cpu")
                     require(argument.dtype in dtypes, f"HCCL {name}: unsupported data type {argument.dtype}")
                 elif hasattr(argument, "reduceOp"):
                     require(not any(argument.reduceOp == op for op in _BITWISE), f"HCCL {name}: no bitwise reduction")

@@ -25,7 +25,7 @@ def npu_scaled_masked_softmax(x, mask, scale=1.0, fixed_triu_mask=False):
 
 def npu_fusion_attention(query, key, value, head_num, input_layout, *, scale=1.0, keep_prob=1.0, **ignored):
     """Causal attention on whole sequences, which is all that these runs ask for."""
-    assert input_layout == "SBH" and keep_prob == 1, "the double has no other layout, and no dropout"
+    assert input_layout == "SBH" and keep_prob == 1, "the fake has no other layout, and no dropout"
     size = query.shape[-1] // head_num
     q, k = (x.unflatten(-1, (-1, size)).permute(1, 2, 0, 3) for x in (query, key))
     v = value.unflatten(-1, (k.shape[1], -1)).permute(1, 2, 0, 3)

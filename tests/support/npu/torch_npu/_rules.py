@@ -1,4 +1,4 @@
-"""What the parts of the double share."""
+"""What the parts of the fake share."""
 
 import torch
 
@@ -14,14 +14,14 @@ def require(condition, rule):
         raise Refused(rule)
 
 
-def is_on_host(tensor):
+def is_on_cpu(tensor):
     """Every tensor is really on the CPU. This tells those that would be there on a real machine too."""
-    return _has_memory(tensor) and getattr(tensor.untyped_storage(), "is_on_host", False)
+    return _has_memory(tensor) and getattr(tensor.untyped_storage(), "is_on_cpu", False)
 
 
-def place(tensor, on_host):
+def place(tensor, on_cpu):
     if _has_memory(tensor):
-        tensor.untyped_storage().is_on_host = on_host
+        tensor.untyped_storage().is_on_cpu = on_cpu
     return tensor
 
 

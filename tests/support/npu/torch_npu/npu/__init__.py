@@ -42,7 +42,7 @@ mstx = types.SimpleNamespace(range_start=_returns(0), range_end=_returns(None), 
 is_available, is_initialized, is_bf16_supported = _returns(True), _returns(True), _returns(True)
 _is_in_bad_fork, is_current_stream_capturing = _returns(False), _returns(False)
 device_count, get_device_name = _returns(_COUNT), _returns(_NAME)
-get_soc_version = _returns(int(os.environ.get("NPU_DOUBLE_SOC", A2)))
+get_soc_version = _returns(int(os.environ.get("FAKE_NPU_SOC", A2)))
 get_device_capability = _returns(None)
 get_device_properties = _returns(types.SimpleNamespace(name=_NAME, major=None, minor=None, total_memory=_MEMORY))
 get_amp_supported_dtype = _returns([torch.float16, torch.bfloat16])
