@@ -15,7 +15,7 @@ from mc2.autograd.linear import Recomputation
 from mc2.core.errors import Mc2ValueError
 from mc2.layers.norm import Normalization, norm_parameters
 from mc2.layers.run import recomputed_by
-from mc2.patches import torch_norm
+from mc2.patches.device import without_apex
 
 __all__ = ["LayerNormColumnParallelLinear", "get_gpt_layer_spec", "gpt_layer_spec"]
 
@@ -90,6 +90,6 @@ class _FixedQKV(LayerNormColumnParallelLinear):
         super().__init__(*sizes, config=config, **options)
 
 
-torch_norm.apply()  # for the model's final norm, which no layer spec can choose
+without_apex.NORM.apply()  # for the model's final norm, which no layer spec can choose
 gpt_layer_spec = get_gpt_layer_spec()
 gpt_layer_spec.submodules.self_attention.submodules.linear_qkv = _FixedQKV

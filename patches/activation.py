@@ -6,12 +6,13 @@ import shlex
 import sys
 from typing import NoReturn
 
-from mc2.core import patch_state
+from mc2.core import state
 from mc2.core.arguments import FLAGS_VARIABLE, add_arguments, settings_from
 from mc2.core.errors import Mc2ValueError
 from mc2.core.log import warn_once
 
-from . import device, job, mindspeed, switch
+from . import device, mindspeed, switch
+from .finetune import flags
 
 
 def activate() -> None:
@@ -30,7 +31,7 @@ def activate() -> None:
 
 def activate_unless_started() -> None:
     """The child may be ``mc2 run`` itself, or have changed settings since its own ``activate()``."""
-    if "activation" not in patch_state.applied_for_good:
+    if not state.activated:
         activate()
 
 
@@ -41,14 +42,14 @@ def inherited_flags() -> argparse.Namespace:
 
 def configure(args: argparse.Namespace, script_argv: list[str]) -> None:
     """Take the settings, or raise before anything is patched."""
-    job.take_settings(settings_from(args), args.use_mc2)
+    flags.take_settings(settings_from(args), args.use_mc2)
     if args.use_mc2:
         mindspeed.refuse_flags(script_argv)
-    patch_state.applied_for_good.add("activation")
+    state.activated = True
 
 
 def start(args: argparse.Namespace) -> None:
-    job.apply_if_asked()
+    flags.apply_if_asked()
     if args.use_mc2:
         mindspeed.after_megatron_and_adaptor(switch.enable)
 

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2RuntimeError
+from mc2.core.patching import when_imported
 
 _ADAPTORS = ("mindspeed.megatron_adaptor", "mindspeed_llm", "megatron_adaptor")
 
@@ -44,7 +43,7 @@ def after_megatron_and_adaptor(action: Callable[[], None]) -> None:
             action()
 
     for name in (*_ADAPTORS, "megatron.core"):
-        wrapt.register_post_import_hook(on_import, name)
+        when_imported(name, on_import)
 
 
 def refuse_options(options: Any) -> None:

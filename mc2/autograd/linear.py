@@ -12,7 +12,7 @@ from mc2.autograd.first_order import Gradients, first_order_only
 from mc2.autograd.moving import Move
 from mc2.autograd.passes import Layout, LinearOptions
 from mc2.autograd.precision import restore, values_and_scale
-from mc2.core import patch_state
+from mc2.core import state
 from mc2.core.call import GATHER, ParallelContext
 from mc2.ops.operands import Group, checked_operands, parallel_context
 from mc2.ops.operations import as_matrix, move
@@ -51,8 +51,8 @@ def forward_for(default_layout: Layout, frozen: bool) -> Callable[..., Any]:
         (op, _), parallel, accumulate_main_grad, precision = options
         x, w = checked_operands(input_, weight.t() if weight.dim() == 2 else weight, bias, precision is not None)
         trains = not frozen and ctx.needs_input_grad[1]
-        if patch_state.reached is not None:
-            patch_state.reached.add(id(weight))
+        if state.reached is not None:
+            state.reached.add(id(weight))
         keeps = trains and op == GATHER and not parallel.settings.all_gather_recomputation
         rows = None if precision is None else precision.rows(as_matrix(x), op, parallel, False)
         side = () if side_tensor is None else (side_tensor,)

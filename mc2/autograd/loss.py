@@ -23,9 +23,9 @@ from mc2.backends.pieces import Piece, piece_of
 from mc2.core.call import GATHER, REFERENCE, ParallelContext
 from mc2.core.errors import Mc2TypeError, Mc2ValueError
 from mc2.ops import dispatch
+from mc2.ops.fallback import Refusal
 from mc2.ops.operands import Group, checked_operands, parallel_context
 from mc2.ops.operations import as_matrix, move, moving, transfer_call
-from mc2.ops.unfused import Unfused
 
 # The most logits in a block.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**23, 2**27
@@ -85,8 +85,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             call, _ = transfer_call(GATHER, "cross_entropy", x.shape, x, parallel, n=w.shape[1], keep_gathered=trains)
             whole = dispatch.gather(call, parallel, as_matrix(x), forward.consume)
         else:
-            unfused = Unfused(parallel.layer, parallel.group, len(label), len(w), len(weight), x)
-            unfused.record(REFERENCE, "the fused loss has no input to gather")
+            shape = len(label), len(w), len(weight)
+            Refusal("the fused loss has no input to gather", parallel.layer, parallel.group, shape, x).record(REFERENCE)
             forward.consume(piece_of((0, len(label))), whole := as_matrix(x), ())
         loss, softmax = _combine(forward.statistics, label, parallel)
         ctx.options, ctx.shape, ctx.dtype, ctx.words = options, (*labels.shape, x.shape[-1]), x.dtype, words

@@ -173,14 +173,7 @@ def _join(args: argparse.Namespace, workdir: str | None) -> torch.device:
         raise Mc2ValueError(f"torchrun started {world} ranks, but --ranks is {args.ranks}. Drop --ranks.")
     on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", world))
     device_type = os.environ.get(_DEVICE) or _choose_devices(args.device, on_this_machine)[0]
-    # Megatron prints long warnings about Apex and TransformerEngine, which these commands do not need.
-    warnings.simplefilter("ignore")
-    logging.getLogger("megatron").setLevel(logging.ERROR)
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-    if device_type == "npu" and getattr(args, "mindspeed", False) and importlib.util.find_spec("mindspeed"):
-        _load_mindspeed()
-    adapt_megatron_to(device_type)
+    prepare_megatron(device_type, args)
     device = torch.device("cpu")
     if device_type != "cpu":
         device = torch.device(device_type, int(os.environ.get("LOCAL_RANK", "0")))
@@ -193,6 +186,17 @@ def _join(args: argparse.Namespace, workdir: str | None) -> torch.device:
         timeout=datetime.timedelta(seconds=args.timeout),
     )
     return device
+
+
+def prepare_megatron(device_type: str, args: argparse.Namespace) -> None:
+    # Megatron prints long warnings about Apex and TransformerEngine, which these commands do not need.
+    warnings.simplefilter("ignore")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    if device_type == "npu" and getattr(args, "mindspeed", False) and importlib.util.find_spec("mindspeed"):
+        _load_mindspeed()
+    adapt_megatron_to(device_type)
 
 
 def _load_mindspeed() -> None:

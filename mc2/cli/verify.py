@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import platform
 import sys
 import textwrap
@@ -23,6 +24,8 @@ from mc2.core.arguments import add_setting_flags, settings_from
 from mc2.core.errors import Mc2ValueError
 from mc2.core.files import user_path
 from mc2.core.log import logger
+from mc2.core.patching import MISSING
+from mc2.patches import table
 from mc2.verify.checks import BATCH, CHECKS, FP8, HEAD_SIZE, INT8, Check, Setup
 from mc2.verify.verdicts import FAILED, FELL_BACK, TOLERANCE, judge
 
@@ -46,11 +49,25 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--no-mindspeed", dest="mindspeed", action="store_false", help="on an NPU, do not load MindSpeed's adaptor"
     )
+    parser.add_argument("--patches", action="store_true", help="only list what mc2 changes in other packages, and why")
     add_setting_flags(parser, ("backend", "schedule", "chunks", "all_gather_recomputation", "check", "tune"))
     args = parser.parse_args(argv)
+    if args.patches:
+        if others := set(argv) - {"--patches", "--no-mindspeed"}:
+            parser.error(f"--patches runs no check, so {min(others)} would do nothing. Drop one.")
+        return _list_patches(args)
     if args.text and not args.text.is_file():
         parser.error(f"there is no file {str(args.text)!r}. Name a text file, or drop --text.")
     return ranks.launch(["verify", *argv], args, lambda device: _verify(args, device))
+
+
+def _list_patches(args: argparse.Namespace) -> int:
+    """With each one's state in a job that has ``--use-mc2``, and has built a GPT."""
+    ranks.prepare_megatron(devices.accelerators()[0], args)
+    mc2.enable()
+    importlib.import_module("megatron.core.models.gpt")
+    print(table.listing())
+    return int(any(MISSING in feature.states.values() for feature in table.FEATURES))
 
 
 def _verify(args: argparse.Namespace, device: torch.device) -> int:

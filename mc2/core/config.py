@@ -133,6 +133,11 @@ class Settings:
                 raise Mc2ValueError(f"{field.name} must be {kind.expects}, not {value!r}.")
 
     @property
+    def changed(self) -> list[str]:
+        """The names of those that differ from their defaults."""
+        return [name for name, value in vars(self).items() if value != getattr(Settings, name)]
+
+    @property
     def leaves_plan_to_mc2(self) -> bool:
         return self.backend == self.schedule == "auto" and self.chunks is None
 

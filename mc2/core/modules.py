@@ -37,11 +37,3 @@ def is_watched(module: Any) -> bool:
     own = vars(module)
     is_hooked = own["_forward_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
     return bool(is_hooked or "forward" in own or type(module).__call__ is not Module.__call__)
-
-
-def defining_module(function: Any) -> str:
-    """The module that defines a function. ``functools.wraps`` copies ``__module__``, but not the globals."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    if home == "megatron.core.utils" and hasattr(function, "__wrapped__"):  # its decorators only profile or warn
-        return defining_module(function.__wrapped__)
-    return home

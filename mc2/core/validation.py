@@ -16,7 +16,7 @@ _OF_THE_MODEL = ("lora_", "quantize", "hf_model", "grouped_experts")  # these wo
 
 def validate(settings: Settings, use_mc2: bool) -> None:
     """Raise if a setting would have no effect. If that changes only the speed, warn, so that a job can be compared."""
-    given = changed(settings)
+    given = settings.changed
     for name, needed in _NEEDS.items():
         if name in given and needed not in given:
             raise Mc2ValueError(f"{flag_of(name)} does nothing alone. Add {flag_of(needed)}, or drop it.")
@@ -32,13 +32,9 @@ def validate(settings: Settings, use_mc2: bool) -> None:
             warn_once(f"{flag_of(name)} does nothing beside {flag_of(winner)} {getattr(settings, winner)}. Drop one.")
 
 
-def changed(settings: Settings) -> list[str]:
-    return [name for name, value in vars(settings).items() if value != getattr(Settings, name)]
-
-
 def _overruled(settings: Settings) -> dict[str, str]:
     """Each setting that another would win over, and that other."""
-    forced = [name for name in changed(settings) if name in ("backend", "schedule", "chunks")]
+    forced = [name for name in settings.changed if name in ("backend", "schedule", "chunks")]
     winners = {"tune": forced[0]} if forced else {}
     if settings.backend == "reference":
         return winners | dict.fromkeys(("schedule", "chunks"), "backend")

@@ -8,6 +8,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from mc2.core.errors import Mc2ValueError
+from mc2.core.origin import defining_module
 from mc2.hf.architecture import Architecture
 
 _LOCAL = "megatron.core.transformer.dot_product_attention"
@@ -56,5 +57,4 @@ class _BeforeAttention:
 
 
 def _obeys_its_mask(attention: Any) -> bool:
-    # By its globals, because an adaptor's wrapper copies the name.
-    return attention.forward.__globals__["__name__"] == _LOCAL and not attention.config.masked_softmax_fusion
+    return defining_module(attention.forward) == _LOCAL and not attention.config.masked_softmax_fusion

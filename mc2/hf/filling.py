@@ -14,7 +14,7 @@ from mc2.hf.architecture import NEUTRAL, Architecture
 from mc2.hf.checkpoint import Checkpoint, Reader
 from mc2.hf.names import EMBEDDING, OUTPUT, WeightMapping, in_local_spec
 from mc2.layers.model_layers import Model, chunks_of, named_modules
-from mc2.layers.vocabulary import PaddingMask, PadTokenMask, smooth_over_words_only
+from mc2.layers.vocabulary import LABEL_SMOOTHING, PaddingMask, PadTokenMask
 
 
 class _Shard(NamedTuple):
@@ -57,7 +57,7 @@ def _watch_tokens(gpt: Any, architecture: Architecture) -> Iterator[RemovableHan
     if gpt.pre_process and (token := architecture.pad_token) is not None:
         yield gpt.embedding.word_embeddings.register_forward_hook(PadTokenMask(token), with_kwargs=True)
     if gpt.vocab_size > (words := architecture.gpt["vocab_size"]):
-        smooth_over_words_only()
+        LABEL_SMOOTHING.apply()
         if gpt.post_process:
             yield gpt.output_layer.register_forward_hook(PaddingMask(words))
 

@@ -1,25 +1,45 @@
 """Which layers ``--mc2-precision fp8`` covers."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
-from mc2.core import patch_state
+from mc2.backends import scaled
+from mc2.core import state
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2ValueError
+from mc2.core.patching import Feature, Patch, around
 
 # peft's factors are parallel linears themselves, on Megatron.
 _EXEMPT = {"output_layer", "lm_head", "lora_A", "lora_B"}
 
 
-class NothingToHide(str):
-    """A reason for leaving a call to its package only because mc2 would be no faster. It does not stop FP8."""
-
-
 def is_on() -> bool:
-    return current_settings().precision == "fp8" and patch_state.undo is not None
+    return current_settings().precision == "fp8" and state.enabled
 
 
-def prepare(model: Any) -> None:
+def _call_model(call: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_on():
+        _prepare(model)
+        if (weight := next(model.parameters(), None)) is not None:  # a pipeline stage may be empty
+            scaled.require_fp8(weight.device)
+    return call(model, *args, **kwargs)
+
+
+FEATURE = Feature(
+    "FP8",
+    [
+        Patch(f"megatron.core.{model}.__call__", around(_call_model), "marks the layers that stay in full precision")
+        for model in (
+            "models.common.language_module.language_module:LanguageModule",
+            "transformer.transformer_block:TransformerBlock",
+        )
+    ],
+    asked_by=["precision"],
+)
+
+
+def _prepare(model: Any) -> None:
     """Refuse the options that mc2 would ignore, and mark the modules that stay in full precision.
 
     A layer cannot tell where in a model it lies, and one that was built before ``enable()`` has no name.

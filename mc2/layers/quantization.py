@@ -38,7 +38,7 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
             torch.ones(1, device=device).to(eight_bit.KINDS[kind]).float().cpu()
     except RuntimeError as error:
         raise Mc2ValueError(f"this device cannot convert to {kind} ({error}). Use int8.") from error
-    mindspeed_lora.enter_for_good()
+    mindspeed_lora.ON_QUANTIZED_LAYERS.apply()
     for linear in frozen:
         _convert(linear, eight_bit.KINDS[kind])
     return model

@@ -1,8 +1,9 @@
-"""Where every host's layer arrives: apply its parts, and then call the one linear or the package's own code."""
+"""Where every host's layer arrives: apply its add-ons, around the one linear or the package's own code."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,14 +14,16 @@ from mc2.autograd.functions import linear
 from mc2.autograd.linear import Recomputation, carry
 from mc2.autograd.passes import LOCAL, Layout, LinearOptions
 from mc2.autograd.precision import FP8, Precision
-from mc2.core import fp8, patch_state
+from mc2.core import fp8, state
 from mc2.core.call import GATHER, REFERENCE, SCATTER, ParallelContext
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2ValueError
 from mc2.layers import fp8_rules
-from mc2.ops.unfused import Unfused
+from mc2.ops.fallback import Refusal, fused_or_stock
 
-DISABLED = "mc2 is disabled"
+
+class NothingToHide(str):
+    """A reason for leaving a call to its package only because mc2 would be no faster. It does not stop FP8."""
 
 
 class LayerCall(NamedTuple):
@@ -37,7 +40,7 @@ class LayerCall(NamedTuple):
 
 class LowRankUpdate(Protocol):
     def down(self, call: LayerCall, x: Tensor, recomputation: Recomputation | None, /) -> Tensor:
-        """A rider for the base's transfer."""
+        """The product with the first factor. It travels with the base's transfer, as a side tensor."""
 
     def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor, /) -> Tensor:
         """Add the update to ``out``, in place."""
@@ -51,7 +54,7 @@ class AddOns(NamedTuple):
 NO_ADDONS = AddOns()
 
 # A package's forward takes no further argument, so these two pass through it from a caller up the stack.
-_recomputation: ContextVar[tuple[Tensor, int, Recomputation] | None] = ContextVar("mc2 recipe", default=None)
+_recomputation: ContextVar[tuple[Tensor, int, Recomputation] | None] = ContextVar("mc2 recomputation", default=None)
 _left_to_stock: ContextVar[LayerCall | None] = ContextVar("mc2 stock call", default=None)
 
 
@@ -67,71 +70,83 @@ def run(
     stock: Callable[[], Tensor] | None,
     update: LowRankUpdate | None = None,
 ) -> Tensor:
-    """The order is fixed: the adapter's first factor, the base, and the adapter's second factor.
-
-    ``stock`` is the package's own code, or None if that cannot take the call, as with a weight in another precision.
-    ``update`` is another package's adapter, for a layer that has none of mc2's.
-    """
-    module, layout, group, accumulate_main_grad, refusal, _, inference = call
-    if patch_state.reached is not None:
-        patch_state.reached.update((id(module), id(weight)))
+    """``stock`` is the package's own code. ``update`` is another package's adapter, which that code includes."""
+    module, refusal = call.module, call.refusal
+    if state.reached is not None:
+        state.reached.update((id(module), id(weight)))
     precision, adapter = addons = addons_of(module)
     if addons is not NO_ADDONS:
+        if update is not None and adapter is not None:
+            raise Mc2ValueError("a layer has both mc2's LoRA and another package's. Use one of them.")
         if weight is module.weight:
             vars(module)["mc2_has_run"] = True
-        elif update is None:
+        elif precision is not None and update is None:
+            raise Mc2ValueError("a quantized layer takes no other weight. Leave it unquantized.")
+        else:
             adapter = None  # a slice of the weight, or another one
-    if update is not None:
-        if adapter is not None:
-            raise Mc2ValueError("a layer has both mc2's LoRA and another package's. Use one of them.")
-        adapter = update
-    name = "" if module is None else vars(module).get("mc2_name", "")
-    parallel = ParallelContext(group, current_settings(), None, name, inference)
-    made = _recomputation.get()
-    recomputation = made[2] if made is not None and made[0] is x and made[1] == x._version else None
-    side_tensor = None if adapter is None else adapter.down(call, x, recomputation)
-    if refusal is None or stock is None:
-        if parallel.settings.precision == "fp8" and precision is None and fp8_rules.covers(module):
-            precision = FP8
-        if layout is LOCAL:
-            _unfused(call, name, x, weight, precision is FP8).record(REFERENCE, refusal or "")
-        options = LinearOptions(layout, parallel, accumulate_main_grad, precision)
-        if side_tensor is None:
-            return linear(x, weight, bias, options, recomputation)
-        out, *moved = linear(x, weight, bias, options, recomputation, side_tensor)
-    else:
-        is_counted = refusal is not DISABLED and _left_to_stock.get() is None
-        token = _left_to_stock.set(call)
-        try:
-            out = _unfused(call, name, x, weight).run(stock, refusal) if is_counted else stock()
-        finally:
-            _left_to_stock.reset(token)
-        if side_tensor is None:
-            return out
-        # The package's result may be a view, or saved for backward.
-        out, moved = out.clone(memory_format=torch.contiguous_format), [carry(side_tensor, layout, parallel)]
-    return adapter.up(call, out, *moved) if moved else out
+    if precision is None and (refusal is None or isinstance(refusal, NothingToHide)) and fp8_rules.covers(module):
+        precision = FP8
+    fused = partial(_fused, call, x, weight, bias, precision, update or adapter)
+    if stock is None or precision is not None:
+        return fused_or_stock(fused, None, None)
+    stock = partial(_stock, call, x, stock, adapter)
+    if refusal is not None and _left_to_stock.get() is not None:  # the layer that made this call has been counted
+        return stock()
+    return fused_or_stock(fused, stock, None if refusal is None else _refusal(call, x, weight, False))
 
 
-def _unfused(call: LayerCall, name: str, x: Tensor, weight: Tensor, in_fp8: bool = False) -> Unfused:
+def _fused(
+    call: LayerCall,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    precision: Precision | None,
+    adapter: LowRankUpdate | None,
+) -> Tensor:
+    if call.layout is LOCAL:
+        _refusal(call, x, weight, precision is FP8).record(REFERENCE)
+    options = LinearOptions(call.layout, _context(call), call.accumulate_main_grad, precision)
+    recomputation = _recomputation_of(x)
+    if adapter is None:
+        return linear(x, weight, bias, options, recomputation)
+    return adapter.up(call, *linear(x, weight, bias, options, recomputation, adapter.down(call, x, recomputation)))
+
+
+def _stock(call: LayerCall, x: Tensor, stock: Callable[[], Tensor], adapter: LowRankUpdate | None) -> Tensor:
+    side_tensor = None if adapter is None else adapter.down(call, x, _recomputation_of(x))
+    token = _left_to_stock.set(call)
+    try:
+        out = stock()
+    finally:
+        _left_to_stock.reset(token)
+    if adapter is None or side_tensor is None:
+        return out
+    out = out.clone(memory_format=torch.contiguous_format)  # it may be a view, or saved for backward
+    return adapter.up(call, out, carry(side_tensor, call.layout, _context(call)))
+
+
+def _context(call: LayerCall) -> ParallelContext:
+    return ParallelContext(call.group, current_settings(), None, _name(call.module), call.inference)
+
+
+def _name(module: Any) -> str:
+    return "" if module is None else vars(module).get("mc2_name", "")
+
+
+def _refusal(call: LayerCall, x: Tensor, weight: Tensor, in_fp8: bool) -> Refusal:
     """The package's own code hides a trainable column layer's backward transfers behind its two matmuls."""
     (n, k), forward = weight.shape, call.exposed
-    rows = x.shape[:-1].numel() * (call.group.size() if forward == GATHER else 1)
+    shape = x.shape[:-1].numel() * (call.group.size() if forward == GATHER else 1), k, n
     is_frozen = x.requires_grad and not weight.requires_grad
     backward = GATHER if forward == SCATTER else call.layout.backward if is_frozen else None
     quantized = fp8.VALUES if in_fp8 else weight.dtype if weight.itemsize == 1 else None
-    return Unfused(
-        name,
-        call.group,
-        rows,
-        k,
-        n,
-        x,
-        (forward,) if forward else (),
-        (backward,) if backward else (),
-        quantized,
-        in_fp8,
-    )
+    reason, name = call.refusal or "", _name(call.module)
+    return Refusal(reason, name, call.group, shape, x, (forward,), (backward,), quantized, in_fp8)
+
+
+def _recomputation_of(x: Tensor) -> Recomputation | None:
+    made = _recomputation.get()
+    return made[2] if made is not None and made[0] is x and made[1] == x._version else None
 
 
 def is_running(module: Any) -> bool:
@@ -142,7 +157,7 @@ def is_running(module: Any) -> bool:
 
 @contextmanager
 def recomputed_by(recomputation: Recomputation, x: Tensor) -> Iterator[None]:
-    """A layer that gets this very ``x`` in the block, unchanged, saves the recipe in its place."""
+    """A layer that gets this very ``x`` in the block, unchanged, saves the recomputation's inputs in its place."""
     token = _recomputation.set((x, x._version, recomputation))
     try:
         yield

@@ -1,13 +1,14 @@
 """Keeping the rows that pad a vocabulary out of the loss and every gradient, and the pad token's row untrained."""
 
 import dataclasses
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mc2.autograd.loss import NO_WORD
+from mc2.core.patching import Feature, Patch, around
 from mc2.layers.model_layers import group_of
 
 
@@ -28,36 +29,41 @@ def words_of(layer: Any) -> int | None:
     return next((hook.words for hook in layer._forward_hooks.values() if isinstance(hook, PaddingMask)), None)
 
 
-@functools.cache
-def smooth_over_words_only() -> None:
+def _smoothed(stock: Callable[..., Tensor], logits: Tensor, labels: Tensor, smoothing: float = 0.0, *rest: Any) -> Any:
     """Megatron's label smoothing averages the logarithms of all probabilities, and the padding's are 0.
 
-    Like the mask, this stays on while mc2 is disabled. Logits without padding keep Megatron's own result.
+    Logits without padding keep Megatron's own result.
     """
     from megatron.core import parallel_state
-    from megatron.core.tensor_parallel import cross_entropy, reduce_from_tensor_model_parallel_region
+    from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 
-    stock = cross_entropy._VocabParallelCrossEntropy.apply
+    if not 0 < smoothing < 1 or not logits.numel():
+        return stock(logits, labels, smoothing, *rest)
+    # Newer releases pass the group.
+    group = (rest[0] if rest else None) or parallel_state.get_tensor_model_parallel_group()
+    size = logits.shape[-1]
+    # By value, because a caller may have transposed the logits, or divided them by a temperature.
+    padding = logits.detach().reshape(-1, size).amax(0) < NO_WORD / 10
+    torch.distributed.all_reduce(count := (~padding).sum().int(), group=group)
+    if (words := int(count)) == size * group.size():
+        return stock(logits, labels, smoothing, *rest)
+    real, own = logits.masked_fill(padding, 0), labels - group.rank() * size
+    index = own.clamp(0, size - 1)
+    at_label = real.gather(-1, index[..., None])[..., 0].float() * (index == own)
+    lead = at_label - real.sum(-1, dtype=torch.float32) / words  # of the label's logit over the mean
+    lead = reduce_from_tensor_model_parallel_region(lead, *rest[:1])
+    return stock(logits, labels, 0.0, *rest) + smoothing * words / (words - 1) * lead
 
-    def apply(logits: Tensor, labels: Tensor, smoothing: float = 0.0, *rest: Any) -> Any:
-        if not 0 < smoothing < 1 or not logits.numel():
-            return stock(logits, labels, smoothing, *rest)
-        # Newer releases pass the group.
-        group = (rest[0] if rest else None) or parallel_state.get_tensor_model_parallel_group()
-        size = logits.shape[-1]
-        # By value, because a caller may have transposed the logits, or divided them by a temperature.
-        padding = logits.detach().reshape(-1, size).amax(0) < NO_WORD / 10
-        torch.distributed.all_reduce(count := (~padding).sum().int(), group=group)
-        if (words := int(count)) == size * group.size():
-            return stock(logits, labels, smoothing, *rest)
-        real, own = logits.masked_fill(padding, 0), labels - group.rank() * size
-        index = own.clamp(0, size - 1)
-        at_label = real.gather(-1, index[..., None])[..., 0].float() * (index == own)
-        lead = at_label - real.sum(-1, dtype=torch.float32) / words  # of the label's logit over the mean
-        lead = reduce_from_tensor_model_parallel_region(lead, *rest[:1])
-        return stock(logits, labels, 0.0, *rest) + smoothing * words / (words - 1) * lead
 
-    cross_entropy._VocabParallelCrossEntropy.apply = staticmethod(apply)
+_ENTROPY, _WHY = "cross_entropy:_VocabParallelCrossEntropy.apply", "smooths over the real words only"
+LABEL_SMOOTHING = Feature(
+    "label smoothing over a padded vocabulary",
+    [
+        Patch(f"megatron.core.tensor_parallel.{_ENTROPY}", around(_smoothed), _WHY, before="0.21"),
+        Patch(f"megatron.core.ops.loss.{_ENTROPY}", around(_smoothed), _WHY, since="0.21"),
+    ],
+)
+"""For good, as the mask is."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -96,6 +96,7 @@ def attach(model: Model, linears: list[Linear], options: Options, seed: int = 0)
     if widths and options.rank > max(*widths, _HARMLESS_RANK):
         raise Mc2ValueError(f"a LoRA rank of {options.rank} exceeds the widest layer, {max(widths)}. Try 8 to 64.")
     base = [parameter for chunk in chunks_of(model) for parameter in chunk.parameters()]
+    copies.FEATURE.apply()
     with ExitStack() as undo:  # memory may run out half way
         for linear in linears:
             undo.callback(Adapter(linear, options, seed).remove)

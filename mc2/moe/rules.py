@@ -4,7 +4,7 @@ from typing import Any
 
 from mc2.core.call import ParallelContext
 from mc2.core.config import Settings, current_settings
-from mc2.core.modules import defining_module
+from mc2.core.origin import replaced_by
 from mc2.layers.experts import moe_options
 from mc2.moe import experts
 from mc2.moe.routed import ExpertGroups
@@ -20,7 +20,7 @@ _SKIPPED_METHODS = (
 )
 # Code that is known to leave the routed tokens to the dispatcher and the experts, and to compute what Megatron's does.
 _KNOWN_MODULES = (
-    *("megatron.", "torch.", "mindspeed.core.fusions.fused_moe_permute"),
+    "mindspeed.core.fusions.fused_moe_permute",
     *("mindspeed.core.transformer.moe.moe_feature.tp_extend_ep.", "mindspeed_llm.core.transformer.moe.moe_layer"),
 )
 
@@ -36,8 +36,8 @@ def refusal(layer: Any, settings: Settings) -> str | None:
     skipped = (vars(dispatcher).get(name) or getattr(type(dispatcher), name, None) for name in _SKIPPED_METHODS)
     if "forward" in vars(layer):
         return "the MoE layer has been given a forward of its own"
-    if home := _foreign_home(type(layer).forward, *filter(None, skipped)):
-        return f"{home} has changed the MoE layer"
+    if other := replaced_by(type(layer).forward, *skipped, known=_KNOWN_MODULES):
+        return f"{other} has changed the MoE layer"
     if groups_of(layer, settings).parallel.group.size() == 1:
         return ONE_RANK
     return experts.refusal(layer.experts)
@@ -60,8 +60,3 @@ def all_ranks_of(layer: Any) -> Any:
         return None
     groups = groups_of(layer, current_settings())
     return groups.both or groups.parallel.group
-
-
-def _foreign_home(*functions: Any) -> str | None:
-    homes = (defining_module(function) or "another package" for function in functions)
-    return next((home for home in homes if not home.startswith(_KNOWN_MODULES)), None)

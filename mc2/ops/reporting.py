@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 from mc2.backends import scaled
-from mc2.core import patch_state
+from mc2.core import state
 from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, BackendPlan, SharedCall
 
 STOCK = BackendPlan("megatron")
@@ -109,7 +109,7 @@ def report(*, reset: bool = False) -> Report:
     entries = Report(tally.entry(*key[:4]) for key, tally in _tallies.items())
     entries._bypassed = len(find_bypassed())
     if reset:
-        find_bypassed = find_bypassed if patch_state.undo else list
+        find_bypassed = find_bypassed if state.enabled else list
         _was_reset = _was_reset or bool(entries)
         _tallies.clear()
     return entries

@@ -5,7 +5,7 @@ import argparse
 import pytest
 
 from mc2.hf.checkpoint import Checkpoint
-from mc2.patches import hf_job
+from mc2.patches.finetune import hf as hf_job
 from tests.support import hf_models
 
 pytestmark = hf_models.needs_hf

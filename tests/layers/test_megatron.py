@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import sys
 from unittest import mock
 
 import pytest
@@ -55,7 +54,7 @@ def test_enable_and_disable_are_idempotent_and_restore_everything():
     mc2.disable()
     mc2.disable()
     assert snapshot() == before
-    assert "fused_weight_gradient_mlp_cuda" not in sys.modules or device().type != "cpu"
+    assert not layers._grad_accum_fusion_available or device().type != "cpu"
     case.check(stale(layer, case.x)[0])
     assert not mc2.report()
 

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import mc2
-from mc2.core import patch_state
+from mc2.core import state
 from mc2.core.log import logger
 from tests.support.commands import ROOT, run, succeeded
 from tests.support.pool import on_ranks
@@ -58,7 +58,7 @@ def test_ray_actors_are_fused_by_the_setup_hook(tmp_path):
 
 @on_ranks(1, cpu_only=True)
 def test_a_worker_that_has_imported_megatron_is_enabled_at_once_and_only_if_asked():
-    import megatron.core  # noqa: F401
+    from megatron.core.tensor_parallel import RowParallelLinear
 
     with mock.patch.dict(os.environ), mock.patch("wrapt.register_post_import_hook", call_if_imported):
         os.environ.pop("MC2_FLAGS", None)
@@ -69,12 +69,12 @@ def test_a_worker_that_has_imported_megatron_is_enabled_at_once_and_only_if_aske
             os.environ["MC2_FLAGS"] = flags
             with pytest.raises(ValueError, match=f"in MC2_FLAGS.*{error}"):
                 mc2.activate()
-        assert patch_state.undo is None
+        assert not state.enabled
         os.environ["MC2_FLAGS"] = "--use-mc2 --mc2-chunks '5'"
         mc2.activate()
-        first = patch_state.undo
+        first = RowParallelLinear.forward
         mc2.activate()
-    assert first is patch_state.undo is not None
+    assert state.enabled and RowParallelLinear.forward is first
     assert mc2.turbo_config.chunks == 5
 
 

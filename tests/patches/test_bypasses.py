@@ -9,9 +9,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import mc2
-from mc2.core import patch_state
+from mc2.core import state
 from mc2.core.log import logger
-from mc2.patches import bypasses
+from mc2.patches.monitor import bypasses
 from tests.support import models
 from tests.support.pool import on_ranks
 
@@ -20,7 +20,7 @@ def warnings_of(step, model):
     with mock.patch.object(logger, "handle") as handle:
         step()
         torch.optim.SGD(model.parameters()).step()
-    assert patch_state.reached is None and not torch.nn.modules.module._global_forward_pre_hooks
+    assert state.reached is None and not torch.nn.modules.module._global_forward_pre_hooks
     return [text for call in handle.call_args_list if "are not fused" in (text := call.args[0].getMessage())]
 
 
@@ -82,9 +82,9 @@ def test_a_job_with_no_optimizer_is_not_watched_for_ever():
     layer = torch.nn.Identity()
     with mock.patch.object(bypasses, "_PATIENCE", 3):
         for _ in range(5):
-            assert patch_state.reached is not None
+            assert state.reached is not None
             layer(0)
-    assert patch_state.reached is None and not torch.nn.modules.module._global_forward_pre_hooks
+    assert state.reached is None and not torch.nn.modules.module._global_forward_pre_hooks
 
 
 @pytest.mark.megatron

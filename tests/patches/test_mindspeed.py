@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import mc2
-from mc2.core import patch_state
 from mc2.patches import mindspeed
 from tests.support import models
 from tests.support.layers import TRAINABLE, assert_as_stock, layer_of
@@ -136,7 +135,7 @@ def test_the_search_for_importers_passes_over_what_only_claims_to_be_a_module():
     sys.modules["_compiled.lib"] = library
     try:
         mc2.enable()
-        assert len(patch_state.linear_wrappers) == 2
+        assert hasattr(getattr(sys.modules["megatron.core.tensor_parallel"], TRAINABLE), "__wrapped__")
         mc2.disable()
     finally:
         del sys.modules["_compiled.lib"]

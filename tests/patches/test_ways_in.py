@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import mc2
-from mc2.core import patch_state
+from mc2.core import state
 from mc2.core.arguments import settings_from
 from mc2.core.config import current_settings
 from mc2.core.log import logger, say_once
@@ -57,7 +57,7 @@ def test_a_setting_that_would_do_nothing_is_refused_and_changes_nothing(way):
         for switch in ("--use-mc2", ""):
             with pytest.raises(ValueError, match=f"{flags.split()[0]} does nothing alone. Add {missing}"):
                 WAYS[way](f"{switch} --mc2-chunks 2 {flags}")
-            assert current_settings() == before and patch_state.undo is None
+            assert current_settings() == before and not state.enabled
 
 
 @on_ranks(1)

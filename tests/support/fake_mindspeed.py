@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from mc2.core import patch_state
+from mc2.layers.hosts import mindspeed_lora
 
 LINEARS = "mindspeed.te.pytorch.module.linear"
 NORM_LINEARS = "mindspeed.te.pytorch.module.layernorm_column_parallel_linear"
@@ -16,7 +16,7 @@ LORA_FUSION = "mindspeed_llm.tasks.posttrain.lora.cc_lora_forward"
 @contextlib.contextmanager
 def installed():
     """Also a decorator. Each use imports the modules afresh."""
-    patch_state.applied_for_good.discard("mindspeed_lora")
+    mindspeed_lora.ON_QUANTIZED_LAYERS.undo()
     try:
         with mock.patch.object(sys, "path", [str(Path(__file__).parent / "fakes"), *sys.path]):
             yield

@@ -5,7 +5,6 @@ add-ons. The weights stay in the grouped parameters until one is replaced, and a
 """
 
 import functools
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -30,10 +29,6 @@ def is_column(module: Any) -> bool | None:
 
 def describe(layer: Any) -> LayerCall:
     return LayerCall(layer, LOCAL, megatron.global_group(is_expert=True) if layer.split > 1 else _alone())
-
-
-def enter_all(stack: ExitStack) -> None:
-    """The experts are entered when one of their linears first holds something."""
 
 
 def entered(cls: type) -> type:

@@ -13,7 +13,8 @@ from mc2.autograd.precision import FP8
 from mc2.backends.grouped import Groups
 from mc2.core.config import current_settings
 from mc2.core.eight_bit import Operand
-from mc2.core.modules import call_as, copy_with, defining_module
+from mc2.core.modules import call_as, copy_with
+from mc2.core.origin import defining_module, replaced_by
 from mc2.layers import fp8_rules
 from mc2.layers.experts import moe_options
 from mc2.layers.run import addons_of
@@ -21,7 +22,7 @@ from mc2.layers.run import addons_of
 # Other subclasses of GroupedMLP make transfers of their own, or hold further weights.
 _ONE_MODULE = ("GroupedMLP", "MindSpeedGmmExperts", "MindSpeedTpExtendEpGmmExperts")
 _MINDSPEEDS_TE = "mindspeed.te.pytorch.module."
-_KNOWN_MODULES = ("megatron.core.", "mindspeed.core.", _MINDSPEEDS_TE)
+_KNOWN_MODULES = ("mindspeed.core.", _MINDSPEEDS_TE)
 LINEARS = ("linear_fc1", "linear_fc2")
 
 Fused = Sequence[FusedProduct | None]
@@ -65,8 +66,8 @@ def refusal(module: Any) -> str | None:
             return f"mc2 cannot run a part of the experts of {type(linear).__name__}"
     banks = banks_of(module)
     for holder in (bank.holder for bank in banks):
-        if not (origin := defining_module(_own_forward(holder))).startswith(_KNOWN_MODULES):
-            return f"{origin or 'another package'} has changed the experts"
+        if other := replaced_by(_own_forward(holder), known=_KNOWN_MODULES):
+            return f"{other} has changed the experts"
         weights = {weight for bank in banks for weight in bank.names}
         if others := [key for key, value in holder._parameters.items() if value is not None and key not in weights]:
             return f"the experts hold a parameter that mc2 does not know: {others[0]}"
@@ -208,5 +209,5 @@ def _forward(module: Any, fc1: Any, fc2: Any, x: Tensor, probs: Tensor) -> tuple
 
 
 def _recomputes_activation(module: Any) -> bool:
-    mindspeeds_rule = _own_forward(module).__globals__.get("should_recompute_activation")
+    mindspeeds_rule = getattr(sys.modules[defining_module(_own_forward(module))], "should_recompute_activation", None)
     return mindspeeds_rule(module.layer_number) if mindspeeds_rule else module.activation_recompute

@@ -1,6 +1,5 @@
 """A host says where a package's linear layers can be entered. No other file tests a layer's class."""
 
-from contextlib import ExitStack
 from typing import Any, Protocol
 
 from mc2.layers.experts import expert_linears
@@ -9,14 +8,13 @@ from mc2.layers.run import LayerCall
 
 
 class Host(Protocol):
+    """A host also declares the patches that lead its layers to ``run``, for ``patches/table.py``."""
+
     def is_column(self, module: Any, /) -> bool | None:
         """Whether the module splits its output features or its input features. None if it is not this host's."""
 
     def describe(self, layer: Any, /) -> LayerCall:
         """A call of the whole layer, as it is set right now."""
-
-    def enter_all(self, stack: ExitStack, /) -> None:
-        """Lead all of the host's layers to ``run``, until the stack closes."""
 
     def entered(self, cls: type, /) -> type:
         """The host's own class that ``cls`` comes from, subclassed so that its layers are always led to ``run``."""

@@ -5,24 +5,28 @@ Both are entered at their matmul, ``_forward_impl``, which keeps Megatron's hand
 """
 
 import functools
+import inspect
 import sys
-from collections import ChainMap
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE
-from mc2.core import patch_state
-from mc2.core.errors import Mc2ValueError
+from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE, Layout
+from mc2.core import state
+from mc2.core.errors import Mc2RuntimeError, Mc2ValueError
+from mc2.core.modules import copy_with
+from mc2.core.origin import unwrapped
+from mc2.core.patching import Patch
 from mc2.layers import fp8_rules
 from mc2.layers.hosts import megatron_rules as rules
-from mc2.layers.run import DISABLED, NO_ADDONS, LayerCall, addons_of, is_running, run
+from mc2.layers.run import NO_ADDONS, LayerCall, NothingToHide, addons_of, is_running, run
 
 _MATMUL = "_forward_impl"
+Lookup = Callable[[], Any]
+"""Gives the attribute that an entry stands for. ``enable()`` or another package may change it later."""
 
 
 def is_column(module: Any) -> bool | None:
@@ -34,32 +38,41 @@ def is_column(module: Any) -> bool | None:
 def describe(layer: Any) -> LayerCall:
     own = vars(layer)
     group = own.get("tp_group") or global_group(own["is_expert"])
-    if own.get("explicit_expert_comm") or group is None or group.size() == 1:
-        layout = LOCAL
-    elif "input_is_parallel" in own:
-        layout = ROW if own["sequence_parallel"] else ROW_WHOLE_SEQUENCE
-    elif own["sequence_parallel"]:
-        layout = COLUMN
-    else:
-        layout = LOCAL if own.get("disable_grad_reduce") else COLUMN_WHOLE_SEQUENCE
+    layout = layout_of(own, group, "input_is_parallel" not in own)
+    return LayerCall(layer, layout, group, own["gradient_accumulation_fusion"], None, None, is_inference(layer, layout))
+
+
+def layout_of(switches: dict[str, Any], group: Any, is_column: bool) -> Layout:
+    """``switches`` are the attributes of a layer that is built as Megatron's are."""
+    if switches.get("explicit_expert_comm") or group is None or group.size() == 1:
+        return LOCAL
+    if switches["sequence_parallel"]:
+        return COLUMN if is_column else ROW
+    if is_column:
+        return LOCAL if switches.get("disable_grad_reduce") else COLUMN_WHOLE_SEQUENCE
+    return ROW_WHOLE_SEQUENCE
+
+
+def is_inference(layer: Any, layout: Layout) -> bool:
     # A recomputed forward also runs under no_grad, but in training mode.
-    inference = layout is ROW_WHOLE_SEQUENCE and not (layer.training or torch.is_grad_enabled())
-    return LayerCall(layer, layout, group, own["gradient_accumulation_fusion"], inference=inference)
-
-
-def enter_all(stack: ExitStack) -> None:
-    for cls in rules.classes():
-        for name, entry in _entries(cls, dict(_attributes(cls))).items():
-            patch_state.replace(stack, cls, name, entry)
+    return layout is ROW_WHOLE_SEQUENCE and not (layer.training or torch.is_grad_enabled())
 
 
 def entered(cls: type) -> type:
     return _entered(next(own for own in rules.classes() if issubclass(cls, own)))
 
 
+@functools.cache
+def _entered(cls: Any) -> type:
+    entries: dict[str, Any] = {_MATMUL: _matmul_entry(lambda: inspect.getattr_static(cls, _MATMUL, None))}
+    if cls is rules.classes()[1]:
+        entries["forward"] = _row_entry(lambda: cls.forward)
+    return type(cls.__name__, (cls,), entries)
+
+
 def at_matmul(layer: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """Stands for one of Megatron's two linear functions. ``layer`` is None if the caller is not known."""
-    if patch_state.undo is None and addons_of(layer) is NO_ADDONS:
+    if not state.enabled and addons_of(layer) is NO_ADDONS:
         return stock(*args, **kwargs)
     # Under torch.compile the graph breaks here: the choice reads live attributes, and main_grad is a side effect.
     return (_uncompiled_matmul if is_compiling() else _matmul)(layer, stock, args, kwargs)
@@ -69,27 +82,21 @@ def _matmul(layer: Any, stock: Callable[..., Tensor], args: tuple[Any, ...], kwa
     options = dict(zip(rules.defaults(stock), args, strict=False), **kwargs) if args else kwargs
     if not options.keys() >= rules.REQUIRED or (layer is not None and is_running(layer)):
         return stock(*args, **kwargs)
-    x, weight, bias = options["input"], options["weight"], options["bias"]
-    own = {} if layer is None else vars(layer)
+    x, own = options["input"], {} if layer is None else vars(layer)
+    if "output_dtype" in options and options["output_dtype"] not in (None, x.dtype) and addons_of(layer).precision:
+        raise Mc2ValueError("a quantized layer takes no output_dtype. Leave it unquantized.")
     group = options.get("tp_group") or own.get("tp_group") or global_group(own.get("is_expert", False))
     refusal: str | None
     if options["sequence_parallel"] == options["allreduce_dgrad"] or group is None or group.size() == 1:
-        layout, whole = LOCAL, None if layer is None else describe(layer)
-        refusal = rules.why_local(layer, group, whole is not None and whole.layout in (ROW, ROW_WHOLE_SEQUENCE))
-        exposed = None if whole is None else whole.layout.forward
+        layout, whole = LOCAL, LOCAL if layer is None else describe(layer).layout
+        refusal, exposed = rules.why_local(layer, group, whole in (ROW, ROW_WHOLE_SEQUENCE)), whole.forward
     else:
         layout = COLUMN if options["sequence_parallel"] else COLUMN_WHOLE_SEQUENCE
         refusal, exposed = rules.column_refusal(layer, stock, options), layout.forward
-    if needs_mc2 := addons_of(layer).precision is not None:
-        if weight is not layer.weight or options.get("output_dtype") not in (None, x.dtype):
-            raise Mc2ValueError("a quantized layer takes no other weight and no output_dtype. Leave it unquantized.")
-    elif patch_state.undo is None:
-        refusal = DISABLED
-    elif isinstance(refusal, fp8_rules.NothingToHide) and fp8_rules.covers(layer):
+    if isinstance(refusal, NothingToHide) and fp8_rules.is_on():  # mc2 would compute it all the same
         refusal = rules.matmul_refusal(layer, stock, options) or refusal
-        needs_mc2 = isinstance(refusal, fp8_rules.NothingToHide)
     call = LayerCall(layer, layout, group, options["gradient_accumulation_fusion"], refusal, exposed)
-    return run(call, x, weight, bias, None if needs_mc2 else lambda: stock(*args, **kwargs))
+    return run(call, x, options["weight"], options["bias"], lambda: stock(*args, **kwargs))
 
 
 def _row(layer: Any, forward: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
@@ -97,8 +104,25 @@ def _row(layer: Any, forward: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | 
     call, weight, bias = describe(layer), layer.weight, layer.bias
     if call.layout is LOCAL or rules.row_refusal(layer, forward, call.group, weight, bias):
         return None
+    if rules.reads_unknown_globals(forward):
+        return _row_inside(forward, call, x)
     bias, returned_bias = (None, bias) if layer.skip_bias_add else (bias, None)
     return run(call, x, weight, bias, None), returned_bias
+
+
+def _row_inside(forward: Any, call: LayerCall, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A ``forward`` with code that mc2 has never seen must run. It is told that its caller makes the transfer."""
+    layer = call.module
+
+    def matmul(**options: Any) -> Tensor:
+        if refusal := rules.matmul_refusal(None, getattr(sys.modules[rules.LAYERS], rules.TRAINABLE), options):
+            raise Mc2RuntimeError(f"in this Megatron's row layer, {refusal}. Upgrade mc2, or drop --use-mc2.")
+        return run(call, options["input"], options["weight"], options["bias"], None)
+
+    out, bias = unwrapped(forward)(
+        copy_with(layer, explicit_expert_comm=True, skip_bias_add=True, mc2_matmul=matmul), x
+    )
+    return (out, bias) if layer.skip_bias_add or bias is None else (out + bias, None)
 
 
 _uncompiled_matmul, _uncompiled_row = torch.compiler.disable(_matmul), torch.compiler.disable(_row)
@@ -110,41 +134,34 @@ class _MatmulProperty(property):
         return self.__get__(layer)(*args, **kwargs)
 
 
-def _entries(cls: type, inherited: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes that lead the layers of ``cls`` to ``run``. ``inherited`` holds those that they stand for."""
+def _matmul_entry(stock: Lookup) -> property:
+    """A property, because Megatron 0.12 assigns its own function to this name in every forward."""
 
-    def matmul(layer: Any) -> Callable[..., Tensor]:
-        stock = vars(layer).get(_MATMUL) or inherited[_MATMUL].__get__(layer)
-        return stock if type(stock) is rules.Entry else rules.Entry(at_matmul, layer, stock)
+    def read(layer: Any) -> Callable[..., Tensor]:
+        if "mc2_matmul" in (own := vars(layer)):
+            return own["mc2_matmul"]
+        matmul = own.get(_MATMUL) or stock().__get__(layer)
+        return matmul if type(matmul) is rules.Entry else rules.Entry(at_matmul, layer, matmul)
 
-    uncompiled_matmul = torch.compiler.disable(matmul)  # Dynamo would read the layer's attribute through this again
-
-    @functools.wraps(inherited["forward"])
-    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 1 and (patch_state.undo is not None or addons_of(layer).precision is not None):
-            x = args[0] if args else kwargs["input_"]
-            result = (_uncompiled_row if is_compiling() else _row)(layer, inherited["forward"], x)
-            if result is not None:
-                return result
-        return inherited["forward"](layer, *args, **kwargs)
-
-    # A property, because Megatron 0.12 assigns its own function to this name in every forward.
-    entry = _MatmulProperty(
-        lambda layer: (uncompiled_matmul if is_compiling() else matmul)(layer),
+    uncompiled_read = torch.compiler.disable(read)  # Dynamo would read the layer's attribute through this again
+    return _MatmulProperty(
+        lambda layer: (uncompiled_read if is_compiling() else read)(layer),
         lambda layer, value: vars(layer).update({_MATMUL: value}),
         lambda layer: vars(layer).pop(_MATMUL),
     )
-    return {_MATMUL: entry} if cls is rules.classes()[0] else {_MATMUL: entry, "forward": forward}
 
 
-@functools.cache
-def _entered(cls: type) -> type:
-    return type(cls.__name__, (cls,), _entries(cls, _attributes(cls)))
+def _row_entry(stock: Lookup) -> Callable[..., Any]:
+    @functools.wraps(stock())
+    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) + len(kwargs) == 1 and (state.enabled or addons_of(layer).precision is not None):
+            x = args[0] if args else kwargs["input_"]
+            result = (_uncompiled_row if is_compiling() else _row)(layer, stock(), x)
+            if result is not None:
+                return result
+        return stock()(layer, *args, **kwargs)
 
-
-def _attributes(cls: type) -> Mapping[str, Any]:
-    """A live view, since ``enable()`` or another package may change the class later."""
-    return ChainMap(*map(vars, cls.__mro__))  # type: ignore[arg-type]
+    return forward
 
 
 def global_group(is_expert: bool) -> Any:
@@ -152,3 +169,21 @@ def global_group(is_expert: bool) -> Any:
     state = sys.modules["megatron.core.parallel_state"]
     get = state.get_expert_tensor_parallel_group if is_expert else state.get_tensor_model_parallel_group
     return get(check_initialized=False)
+
+
+PATCHES = [
+    *(
+        Patch(
+            f"{rules.LAYERS}:{name}.{_MATMUL}",
+            lambda stock: _matmul_entry(lambda: stock),
+            "leads the matmul to mc2",
+            adds=True,
+        )
+        for name in ("ColumnParallelLinear", "RowParallelLinear")
+    ),
+    Patch(
+        f"{rules.LAYERS}:RowParallelLinear.forward",
+        lambda stock: _row_entry(lambda: stock),
+        "fuses the matmul with its scatter",
+    ),
+]

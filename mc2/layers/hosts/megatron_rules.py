@@ -11,12 +11,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mc2.core import patch_state
 from mc2.core.errors import Mc2RuntimeError, Mc2ValueError
-from mc2.core.modules import defining_module
-from mc2.core.origin import replaced_by
-from mc2.layers.fp8_rules import NothingToHide
-from mc2.layers.run import NO_ADDONS, addons_of
+from mc2.core.origin import defining_module, names_read, own_class, replaced_by
+from mc2.layers.run import NO_ADDONS, NothingToHide, addons_of
 
 LAYERS = "megatron.core.tensor_parallel.layers"
 TRAINABLE, FROZEN = "linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight"
@@ -107,7 +104,7 @@ def matmul_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, 
         value, default = options[name], defaults(stock).get(name, inspect.Parameter.empty)
         is_default = value is default or (isinstance(value, int | float | str) and value == default)
         if not is_default and not (name == "output_dtype" and value == options["input"].dtype):
-            return _why_patched() or _in_use(name)
+            return _why_patched() or in_use(name)
     if layer is not None and not _is_megatrons(stock):
         return _why_patched() or REPLACED
     return shared_expert_refusal(layer) or operand_refusal(options["weight"], options["bias"])
@@ -115,7 +112,7 @@ def matmul_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, 
 
 def shared_expert_refusal(layer: Any) -> str | None:
     """MindSpeed swaps two collectives around this column layer, to hand in its input and take out its gradient."""
-    if "fb_overlap" not in torch.distributed._all_gather_base.__module__:
+    if "fb_overlap" not in getattr(vars(torch.distributed).get("_all_gather_base"), "__module__", ""):
         return None
     if addons_of(layer) is not NO_ADDONS:
         raise Mc2ValueError(
@@ -127,38 +124,42 @@ def shared_expert_refusal(layer: Any) -> str | None:
 
 def row_refusal(layer: Any, forward: Any, group: ProcessGroup, weight: Tensor, bias: Tensor | None) -> str | None:
     """``forward`` is the code that a fused call would skip."""
-    layers, own, config = sys.modules[LAYERS], vars(layer), layer.config
+    own, config = vars(layer), layer.config
     if config.sequence_parallel and not own["sequence_parallel"]:
         return _NO_TRANSFER_HERE
     if not own["input_is_parallel"]:
         return "the layer splits its own input"
-    if own.get("gtp_remat_size", 1) != 1:
-        return _in_use("gtp_remat_size")
     if getattr(config, "_cpu_offloading_context", None) is not None:
-        return _in_use("cpu_offloading")
-    if "use_ordered_tp_reduce" in vars(layers):
-        dtype = weight.dtype if weight.itemsize > 1 else config.params_dtype
-        if layers.use_ordered_tp_reduce(group, dtype):
-            return "Megatron's ordered reduction is on"
+        return in_use("cpu_offloading")
+    if refusal := sum_refusal(layer, group, weight.dtype if weight.itemsize > 1 else config.params_dtype):
+        return refusal
     names = _names_read(forward)
     # Megatron 0.12 looks its function up in every forward. Later releases ask the layer.
     if names is None or not _is_megatrons(None if TRAINABLE in names else layer._forward_impl):
         return REPLACED
     for name in names - _KNOWN_TO_ROW:
-        if any(_is_set(getattr(owner, name, None)) for owner in (layer, config, layers)):
-            return _in_use(name)
+        if _is_set(getattr(layer, name, None)) or _is_set(getattr(config, name, None)):
+            return in_use(name)
     return operand_refusal(weight, None if own["skip_bias_add"] else bias)
 
 
+def sum_refusal(layer: Any, group: ProcessGroup, dtype: torch.dtype) -> str | None:
+    """For a layer that sums over its group: a row layer, or the embedding."""
+    if vars(layer).get("gtp_remat_size", 1) != 1:
+        return in_use("gtp_remat_size")
+    is_ordered = vars(sys.modules[LAYERS]).get("use_ordered_tp_reduce")
+    return "Megatron's ordered reduction is on" if is_ordered and is_ordered(group, dtype) else None
+
+
+@functools.lru_cache(maxsize=8)
+def reads_unknown_globals(forward: Any) -> bool:
+    return not (names_read(forward) - _KNOWN_TO_ROW).isdisjoint(vars(sys.modules[LAYERS]))
+
+
 def classes() -> tuple[Any, Any]:
-    """Megatron's column and row layers, even where a package has put subclasses under their names."""
+    """Megatron's column and row layers."""
     layers = sys.modules[LAYERS]
-    return _megatrons_own(layers.ColumnParallelLinear), _megatrons_own(layers.RowParallelLinear)
-
-
-@functools.cache
-def _megatrons_own(cls: type) -> type:
-    return next((base for base in cls.__mro__ if base.__module__ == LAYERS), cls)
+    return own_class(layers.ColumnParallelLinear, LAYERS), own_class(layers.RowParallelLinear, LAYERS)
 
 
 def defaults(stock: Callable[..., Tensor]) -> dict[str, Any]:
@@ -172,19 +173,22 @@ def _defaults(function: Callable[..., Tensor]) -> dict[str, Any]:
 
 
 def _is_megatrons(matmul: Any) -> bool:
-    """Whether calling it would end in one of the two functions that mc2 has wrapped, and do nothing else."""
-    namespace, wrappers = vars(sys.modules[LAYERS]), patch_state.linear_wrappers
-    if isinstance(matmul, Entry):
+    """Whether calling it would end in one of Megatron's two linear functions, and do nothing else."""
+    if type(matmul) is Entry:
         matmul = matmul.args[1]
-    if matmul is None or type(matmul) is MethodType:
-        is_own = matmul is None or getattr(matmul, "__globals__", None) is namespace
-        return is_own and wrappers.items() <= namespace.items()
-    if defining_module(matmul) == _CHOOSES_BY_WEIGHT:
-        return beneath_ours(getattr(matmul, "__wrapped__", matmul)) is beneath_ours(wrappers.get(TRAINABLE))
-    return matmul in wrappers.values()
+    if matmul is None or type(matmul) is MethodType:  # which looks the two up by their names
+        layers = vars(sys.modules[LAYERS])
+        return _are_unchanged(matmul and matmul.__func__, layers[TRAINABLE], layers[FROZEN])
+    return _are_unchanged(matmul)
 
 
-def _in_use(option: str) -> str:
+@functools.lru_cache(maxsize=16)
+def _are_unchanged(*functions: Any) -> bool:
+    are_here = all(defining_module(function) in (LAYERS, _CHOOSES_BY_WEIGHT) for function in functions if function)
+    return are_here and replaced_by(*functions, known=(_CHOOSES_BY_WEIGHT,)) is None
+
+
+def in_use(option: str) -> str:
     return f"{option} is in use, which mc2 leaves to Megatron"
 
 
@@ -213,16 +217,9 @@ def _why_patched() -> str | None:
 def _why_changed(row_class: type, *skipped: Any) -> str | None:
     if "unaligned_layers" in row_class.__module__:
         return _UNALIGNED
-    if home := replaced_by(*skipped, known=_DISPENSABLE):
-        return _QAT if ".qat." in home else f"{home} has changed Megatron's matmul or its transfer"
+    if other := replaced_by(*skipped, known=_DISPENSABLE):
+        return _QAT if ".qat." in other else f"{other} has changed Megatron's matmul or its transfer"
     return None
-
-
-def beneath_ours(function: Any) -> Any:
-    """The function without the wrappers that mc2 has put around it."""
-    while defining_module(function).startswith("mc2."):
-        function = function.__wrapped__
-    return function
 
 
 def _is_set(value: Any) -> bool:
@@ -232,6 +229,4 @@ def _is_set(value: Any) -> bool:
 @functools.lru_cache(maxsize=8)
 def _names_read(forward: Any) -> frozenset[str] | None:
     """None if another package's code stands in place of Megatron's ``forward``, or around it."""
-    forward = beneath_ours(forward)
-    is_megatrons = getattr(forward, "__globals__", None) is vars(sys.modules[LAYERS])
-    return frozenset(forward.__code__.co_names) if is_megatrons else None
+    return names_read(forward) if defining_module(forward) == LAYERS else None

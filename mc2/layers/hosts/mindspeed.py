@@ -5,24 +5,21 @@ Its column and row linears make their own transfers, and are entered at ``forwar
 """
 
 import functools
-import sys
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE
-from mc2.core import patch_state
+from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL
+from mc2.core import state
 from mc2.core.errors import Mc2ValueError
-from mc2.core.modules import defining_module
-from mc2.layers import fp8_rules
-from mc2.layers.hosts import megatron, mindspeed_lora
+from mc2.core.origin import defining_module, unwrapped
+from mc2.core.patching import Patch, put
+from mc2.layers.hosts import megatron
 from mc2.layers.hosts import megatron_rules as rules
-from mc2.layers.run import DISABLED, NO_ADDONS, LayerCall, addons_of, is_running, run
+from mc2.layers.run import NO_ADDONS, LayerCall, addons_of, is_running, run
 
 _LINEARS = "mindspeed.te.pytorch.module.linear"
 _NORM_LINEARS = "mindspeed.te.pytorch.module.layernorm_column_parallel_linear"
@@ -42,29 +39,10 @@ def is_column(module: Any) -> bool | None:
 
 
 def describe(layer: Any) -> LayerCall:
-    own = vars(layer)
-    group = megatron.global_group(own["is_expert"])  # these classes ignore a tp_group
-    if own.get("explicit_expert_comm") or group.size() == 1:
-        layout = LOCAL
-    elif is_column(layer):
-        layout = COLUMN if own["sequence_parallel"] else COLUMN_WHOLE_SEQUENCE
-    else:
-        layout = ROW if own["sequence_parallel"] else ROW_WHOLE_SEQUENCE
-    inference = layout is ROW_WHOLE_SEQUENCE and not (layer.training or torch.is_grad_enabled())
+    group = megatron.global_group(layer.is_expert)  # these classes ignore a tp_group, and disable_grad_reduce
+    layout = megatron.layout_of(vars(layer) | {"disable_grad_reduce": False}, group, bool(is_column(layer)))
+    inference = megatron.is_inference(layer, layout)
     return LayerCall(layer, layout, group, layer.config.gradient_accumulation_fusion, inference=inference)
-
-
-def enter_all(stack: ExitStack) -> None:
-    def enter(stack: ExitStack, module: ModuleType) -> None:
-        for cls in filter(None, map(vars(module).get, _CLASSES[module.__name__])):
-            if own := _own_class(cls):
-                for name, entry in _entries(own, dict(vars(own))).items():
-                    patch_state.replace(stack, own, name, entry)
-
-    # MindSpeed imports a class only once it has read a flag that needs it.
-    for name in _CLASSES:
-        patch_state.when_imported(stack, name, enter)
-    mindspeed_lora.enter_all(stack)
 
 
 def entered(cls: type) -> type:
@@ -83,34 +61,28 @@ def _own_class(cls: type) -> Any:
 
 
 @functools.cache
-def _entered(cls: type) -> type:
-    return type(cls.__name__, (cls,), _entries(cls, vars(cls)))
+def _entered(cls: Any) -> type:
+    entries = _IN_A_NORM_LINEAR if cls.__module__ == _NORM_LINEARS else {}
+    return type(cls.__name__, (cls,), {"forward": _forward_entry(cls.__module__, lambda: cls.forward), **entries})
 
 
-def _entries(cls: type, inherited: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes that lead the layers of ``cls`` to ``run``. ``inherited`` holds those that they stand for."""
-    has_norm = cls.__module__ == _NORM_LINEARS
-    enter = _norm_linear if has_norm else _linear
+def _forward_entry(module: str, stock: megatron.Lookup) -> Callable[..., Any]:
+    enter = _norm_linear if module == _NORM_LINEARS else _linear
     uncompiled = torch.compiler.disable(enter)
 
-    @functools.wraps(inherited["forward"])
+    @functools.wraps(stock())
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if patch_state.undo is None and addons_of(layer) is NO_ADDONS:
-            return inherited["forward"](layer, *args, **kwargs)
-        return (uncompiled if is_compiling() else enter)(layer, rules.beneath_ours(inherited["forward"]), args, kwargs)
+        if not state.enabled and addons_of(layer) is NO_ADDONS:
+            return stock()(layer, *args, **kwargs)
+        return (uncompiled if is_compiling() else enter)(layer, unwrapped(stock()), args, kwargs)
 
-    matmul = property(_matmul, lambda layer, value: vars(layer).update({_MATMUL: value}))
-    return {"forward": forward, _MATMUL: matmul, "normalize": _normalize} if has_norm else {"forward": forward}
+    return forward
 
 
 @torch.compiler.disable
 def _matmul(layer: Any) -> Callable[..., Tensor]:
-    bound = rules.beneath_ours(vars(layer)[_MATMUL])
-    if is_running(layer) or type(bound) is rules.Entry:
-        return bound
-    # The layer bound the function when it was built, which may have been before enable().
-    current = getattr(sys.modules[rules.LAYERS], rules.TRAINABLE)
-    return rules.Entry(megatron.at_matmul, layer, current if rules.beneath_ours(current) is bound else bound)
+    bound = unwrapped(vars(layer)[_MATMUL])  # when the layer was built, which may have been before enable()
+    return bound if is_running(layer) or type(bound) is rules.Entry else rules.Entry(megatron.at_matmul, layer, bound)
 
 
 def _normalize(layer: Any, x: Tensor) -> Tensor:
@@ -129,8 +101,6 @@ def _norm_linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[s
 def _linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = dict(zip(("input_", "weight"), args, strict=False), **kwargs)
     weight = layer.weight if given.get("weight") is None else given["weight"]
-    if weight is not layer.weight and addons_of(layer).precision is not None:
-        raise Mc2ValueError("a quantized layer takes no other weight. Leave it unquantized.")
     if weight is None or "input_" not in given or is_running(layer):
         return forward(layer, *args, **kwargs)
     call, bias = describe(layer), None if layer.skip_bias_add else layer.bias
@@ -148,14 +118,9 @@ def _linear(layer: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 def _run(call: LayerCall, refusal: str | None, x: Tensor, weight: Tensor, stock: Callable[[], Tensor]) -> Any:
     layer = call.module
-    needs_mc2 = addons_of(layer).precision is not None
-    if patch_state.undo is None and not needs_mc2:
-        refusal = DISABLED
-    elif isinstance(refusal, fp8_rules.NothingToHide) and fp8_rules.covers(layer):
-        needs_mc2 = True
     bias, returned_bias = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
     call = call._replace(refusal=refusal, exposed=call.layout.forward)
-    return run(call, x, weight, bias, None if needs_mc2 else stock), returned_bias
+    return run(call, x, weight, bias, stock), returned_bias
 
 
 def _own_feature(layer: Any) -> str | None:
@@ -166,3 +131,27 @@ def _own_feature(layer: Any) -> str | None:
     if flag is not None and addons_of(layer).precision is not None:
         raise Mc2ValueError(f"a quantized layer cannot run under MindSpeed's {flag}. Drop it, or drop mc2.quantize.")
     return flag and f"{flag} is in use, which mc2 leaves to MindSpeed"
+
+
+def _patches(module: str, name: str) -> list[Patch]:
+    def is_defined(found: Any) -> bool:  # a release has one of the names, and some give Megatron's class for it
+        return name in vars(found) and getattr(_own_class(vars(found)[name]), "__name__", None) == name
+
+    def enter(stock: Any) -> Any:
+        return _forward_entry(module, lambda: stock)
+
+    added = _IN_A_NORM_LINEAR.items() if module == _NORM_LINEARS else ()
+    return [
+        Patch(f"{module}:{name}.forward", enter, "leads the layer to mc2", when=is_defined),
+        *(
+            Patch(f"{module}:{name}.{key}", put(x), "keeps its own norm", when=is_defined, adds=True)
+            for key, x in added
+        ),
+    ]
+
+
+_IN_A_NORM_LINEAR: dict[str, Any] = {
+    _MATMUL: property(_matmul, lambda layer, value: vars(layer).update({_MATMUL: value})),
+    "normalize": _normalize,
+}
+PATCHES = [patch for module, names in _CLASSES.items() for name in names for patch in _patches(module, name)]

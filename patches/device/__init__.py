@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from mc2.core import devices
 
-from . import cpu, mindspeed, npu, torch_adam, torch_norm, without_cuda, without_engine
+from .. import mindspeed
+from . import cpu, npu, without_apex, without_cuda
 
 
 def adapt_megatron_to(device_type: str) -> None:
@@ -17,9 +18,8 @@ def adapt_megatron_to(device_type: str) -> None:
         cpu.apply()
     elif device_type == "npu":
         npu.apply()
-    torch_norm.apply()
-    torch_adam.apply()
-    without_engine.apply()
+    without_apex.NORM.apply()
+    without_apex.FEATURE.apply()
 
 
 def adapt_script() -> None:

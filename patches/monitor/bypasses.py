@@ -1,22 +1,24 @@
-"""Names the tensor-parallel linears that a step used and that never came to mc2, whatever took them elsewhere."""
+"""Names the linears that never come to mc2: those of an unknown class as they are built, and any other after a step."""
 
 import re
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from torch.compiler import is_compiling
-from torch.nn import Module
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn import Linear, Module
 
-from mc2.core import patch_state
-from mc2.core.log import global_rank, leads_its_stage, logger
-from mc2.layers.hosts import host_of, megatron
+from mc2.core import state
+from mc2.core.log import global_rank, leads_its_stage, logger, warn_once
+from mc2.core.patching import REGISTER_MODULE, Feature, Hook
+from mc2.layers.hosts import host_of, megatron, megatron_rules
 from mc2.layers.model_layers import named_modules
 from mc2.ops import reporting
 
-from . import mindspeed
+from .. import mindspeed
 
+_LINEAR_SLOTS = ("linear_qkv", "linear_q", "linear_kv", "linear_proj", "linear_fc1", "linear_fc2")
 # A job with no optimizer is watched until this many calls in a row have shown no new module.
 _PATIENCE = 20_000
 # A module that runs has a use for the linears that it holds under these names.
@@ -25,47 +27,58 @@ _ALWAYS_USED = re.compile(r"linear_(qkv|proj|fc[12]|(q|kv)(_up|_down)?(_proj)?)"
 _EXEMPT = {"experts", "local_experts", "lora_A", "lora_B"}
 
 
-class Bypasses:
-    """Notes which modules run, whenever they were built. It costs nothing once it has warned or is closed."""
+class _Watch:
+    """Notes which modules run, whenever they were built. It costs nothing once it has ended."""
 
-    def __init__(self) -> None:
+    def begin(self) -> None:
         self._ran: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()  # callers come first
-        self._reached = patch_state.reached = set[int]()
-        self._repeats = 0
-        self._hook = register_module_forward_pre_hook(self._note)
+        self._reached = state.reached = set[int]()
+        self._repeats, self._classes = 0, set[type]()
         self._unsaid: dict[tuple[str, str], list[str]] = {}  # the names, by their class and the advice for it
         reporting.find_bypassed = lambda: [name for name, _, _ in self._bypassed()]
+        IN_THE_FIRST_STEP.apply()
 
-    def close(self) -> None:
-        if patch_state.reached is not self._reached:
+    def end(self) -> None:
+        if not IN_THE_FIRST_STEP.is_applied:
             return
+        IN_THE_FIRST_STEP.undo()
         for name, layer, holder in self._bypassed():
-            self._unsaid.setdefault((type(layer).__name__, advice(layer, holder)), []).append(name)
+            self._unsaid.setdefault((type(layer).__name__, _advice(layer, holder)), []).append(name)
         reporting.find_bypassed = [name for names in self._unsaid.values() for name in names].copy
-        self._hook.remove()
         self._ran.clear()
-        patch_state.reached = None
+        state.reached = None
 
     def warn(self) -> None:
-        self.close()
+        self.end()
         kinds, self._unsaid = self._unsaid if leads_its_stage() else {}, {}
-        for (kind, mend), names in kinds.items():
-            listed = ", ".join(_abridged(names))
-            logger.warning(
-                "on rank %d, these linears (%s) bypassed mc2 and are not fused: %s.%s",
-                global_rank(),
-                kind,
-                listed,
-                mend,
-            )
+        for (kind, advice), names in kinds.items():
+            message = "on rank %d, these linears (%s) bypassed mc2 and are not fused: %s.%s"
+            logger.warning(message, global_rank(), kind, ", ".join(_abridged(names)), advice)
 
-    def _note(self, module: Module, _: Any) -> None:
+    def note_built(self, parent: Module, name: str, layer: Module | None) -> None:
+        if host_of(layer):
+            vars(layer).setdefault("mc2_name", name)
+        if name not in _LINEAR_SLOTS or layer is None or type(layer) in self._classes:
+            return
+        # MindSpeed may have patched Megatron since enable(), and its options are only now in a config.
+        mindspeed.refuse_conflicts(sys.modules[megatron_rules.LAYERS])
+        mindspeed.refuse_options(getattr(layer, "config", None))
+        self._classes.add(type(layer))
+        # A torch.nn.Linear is not split over the ranks, and the transfers of grouped experts are their MoE layer's.
+        has_no_transfer = isinstance(layer, Linear) or hasattr(layer, "num_gemms")
+        # A wrapper, such as another package's LoRA, calls what it holds.
+        reaches_mc2 = any(host_of(inner) or hasattr(inner, "_linear_forward_impl") for inner in layer.modules())
+        if hasattr(layer, "config") and not (has_no_transfer or reaches_mc2):
+            problem = f"{type(layer).__name__} ({name}) is not one of Megatron's own linears, so it is not fused."
+            warn_once(problem + _advice(layer, parent), each_stage=True)
+
+    def note_called(self, module: Module, _: Any) -> None:
         if is_compiling():
             return
         self._repeats = self._repeats + 1 if id(module) in self._ran else 0
         self._ran[id(module)] = module
         if self._repeats > _PATIENCE:
-            self.close()
+            self.end()
 
     def _bypassed(self) -> Iterator[tuple[str, Any, Any]]:
         """Each such layer's name, the layer, and the module that holds it."""
@@ -90,7 +103,7 @@ class Bypasses:
                     yield name or "the model itself", layer, callers.get(holder)
 
 
-def advice(layer: Any, holder: Any) -> str:
+def _advice(layer: Any, holder: Any) -> str:
     """A sentence on how to have the layer fused, or nothing if no flag would help."""
     if flag := mindspeed.bypassing_flag(getattr(holder, "config", None)):
         return f" MindSpeed's {flag} runs them in code of its own."
@@ -130,3 +143,11 @@ def _abridged(names: list[str]) -> Iterator[str]:
         alike.setdefault(re.sub(r"\b\d+\b", "*", name), []).append(name)
     for pattern, members in alike.items():
         yield members[0] if len(members) == 1 else f"{pattern} ({len(members)} layers)"
+
+
+watch = _Watch()
+FEATURE = Feature("the layers' names", [Hook(REGISTER_MODULE, watch.note_built, "names each linear in the report")])
+IN_THE_FIRST_STEP = Feature(
+    "the warning about bypassed linears",
+    [Hook("torch.nn.modules.module:register_module_forward_pre_hook", watch.note_called, "notes which modules run")],
+)

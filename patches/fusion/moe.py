@@ -1,66 +1,54 @@
 """Leads an MoE layer's routed tokens to mc2.
 
 The layer's own ``forward`` still runs, with its router, losses and recomputation. Only its dispatcher and its experts
-are stood in for: the first passes everything through, and the second does the work of both.
+are replaced: the first passes everything through, and the second does the work of both.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mc2.core import patch_state
+from mc2.core import state
 from mc2.core.call import COMBINE, DISPATCH
-from mc2.core.config import current_settings
+from mc2.core.config import Settings, current_settings
 from mc2.core.log import warn_once
 from mc2.core.modules import copy_with, with_forward
+from mc2.core.patching import Feature, Patch, around
 from mc2.layers import fp8_rules
 from mc2.layers.experts import expert_linears, grouped
 from mc2.moe import routed, rules
 from mc2.moe.experts import Experts
-from mc2.ops.unfused import Unfused
-
-
-def apply(stack: ExitStack) -> None:
-    patch_state.when_imported(stack, "megatron.core.transformer.moe.moe_layer", _enter)
-
-
-def _enter(stack: ExitStack, module: ModuleType) -> None:
-    # At the call, because MindSpeed replaces MoELayer and its forward, and may do so again after enable().
-    base, own = module.BaseMoELayer, vars(module.BaseMoELayer).get("__call__")
-
-    @torch.compiler.disable
-    def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        stock = own.__get__(layer) if own else super(base, layer).__call__
-        return stock(*args, **kwargs) if patch_state.undo is None else _call(stock, layer, *args, **kwargs)
-
-    patch_state.replace(stack, base, "__call__", call)
+from mc2.ops.fallback import Refusal, fused_or_stock
 
 
 def _call(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    settings = current_settings()
+    call, settings = functools.partial(stock, layer, *args, **kwargs), current_settings()
+    if not state.enabled:
+        return call()
     if settings.precision == "fp8" and not fp8_rules.casts(layer):
         settings = dataclasses.replace(settings, precision="full")
-    if refusal := rules.refusal(layer, settings):
-        if settings.precision == "fp8":
-            _enter_experts(layer.experts)
-        unfused = _unfused(layer, args[0] if args else kwargs["hidden_states"])
-        return unfused.run(lambda: stock(*args, **kwargs), refusal, rules.all_ranks_of(layer))
+    reason = rules.refusal(layer, settings)
+    if reason and settings.precision == "fp8":
+        _enter_experts(layer.experts)
+    refusal = _refusal(reason, layer, args[0] if args else kwargs["hidden_states"]) if reason else None
+    return fused_or_stock(lambda: _fused(call, layer, settings), call, refusal)
+
+
+def _fused(call: Callable[[], Any], layer: Any, settings: Settings) -> Any:
     # With a latent projection, the shared expert reads another input than the routed ones.
     shares = layer.use_shared_expert and not getattr(layer.config, "moe_latent_size", None)
-    stood_in = copy_with(
+    copy = copy_with(
         layer,
         token_dispatcher=_PassingThrough(layer.token_dispatcher),
         experts=_AsModule(functools.partial(_routed, layer, rules.groups_of(layer, settings), shares)),
         use_shared_expert=layer.use_shared_expert and not shares,
     )
-    with with_forward(layer, functools.partial(type(layer).forward, stood_in)):
-        return stock(*args, **kwargs)
+    with with_forward(layer, functools.partial(type(layer).forward, copy)):
+        return call()
 
 
 def _enter_experts(experts: Any) -> None:
@@ -95,10 +83,10 @@ def _shared_expert(layer: Any, x: Tensor) -> Tensor:
     return expert.get_output()
 
 
-def _unfused(layer: Any, x: Tensor) -> Unfused:
+def _refusal(reason: str, layer: Any, x: Tensor) -> Refusal:
     group, both = getattr(layer.token_dispatcher, "ep_group", None), (DISPATCH, COMBINE)
-    rows = x.shape[:-1].numel() * layer.config.moe_router_topk * (group.size() if group else 1)
-    return Unfused(rules.NAME, group, rows, x.shape[-1], x.shape[-1], x, both, both)
+    rows, width = x.shape[:-1].numel() * layer.config.moe_router_topk * (group.size() if group else 1), x.shape[-1]
+    return Refusal(reason, rules.NAME, group, (rows, width, width), x, both, both, peers=rules.all_ranks_of(layer))
 
 
 class _AsModule(torch.nn.Module):
@@ -143,3 +131,16 @@ class _PassingThrough:
         return out
 
     combine_preprocess = combine_postprocess = token_combine
+
+
+FEATURE = Feature(
+    "the MoE overlap",
+    [
+        # At the call, because MindSpeed replaces MoELayer and its forward, and may do so again after enable().
+        Patch(
+            "megatron.core.transformer.moe.moe_layer:BaseMoELayer.__call__",
+            around(torch.compiler.disable(_call)),
+            "hides the all-to-alls behind the experts",
+        )
+    ],
+)

@@ -7,16 +7,15 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 from mc2.core.call import ALL_REDUCE
 from mc2.core.config import current_settings
 from mc2.core.log import global_rank, leads_its_stage, logger, warn_once
+from mc2.core.patching import Feature, Hook
 from mc2.ops.profiling import profile
 from mc2.ops.reporting import has_seen_a_call, report
 
-from . import job
-from .bypasses import Bypasses
+from ..finetune import flags
+from . import bypasses
 
 NOTHING_TO_HIDE = "Only --tensor-model-parallel-size or --expert-model-parallel-size above 1 makes transfers to hide."
 WITHOUT_SEQUENCE_PARALLEL = (
@@ -25,23 +24,21 @@ WITHOUT_SEQUENCE_PARALLEL = (
 )
 
 
-class Watcher:
-    def __init__(self) -> None:
+class _Watch:
+    def begin(self) -> None:
         self._steps = 0
         self._optimizer: int | None = None
         self._profile: ExitStack | None = None
         self._rank = global_rank()
-        self._bypasses = Bypasses()
-        self._hook = register_optimizer_step_post_hook(self._after_step)
+        bypasses.watch.begin()
         atexit.register(self._at_exit)
 
-    def close(self) -> None:
-        self._hook.remove()
-        self._bypasses.close()
+    def end(self) -> None:
+        bypasses.watch.end()
         atexit.unregister(self._at_exit)
         self._end_profile()
 
-    def _after_step(self, optimizer: Any, *_: Any) -> None:
+    def after_step(self, optimizer: Any, *_: Any) -> None:
         # One of Megatron's steps can run several torch optimizers.
         self._optimizer = self._optimizer or id(optimizer)
         if id(optimizer) != self._optimizer:
@@ -49,10 +46,10 @@ class Watcher:
         self._steps += 1
         settings = current_settings()
         if self._steps == 1:
-            job.refuse_late_settings()
+            flags.refuse_late_settings()
             if leads_its_stage():
                 self._log_report(global_rank())
-            self._bypasses.warn()
+            bypasses.watch.warn()
             if settings.profile is not None:
                 self._profile = ExitStack()
                 self._profile.enter_context(profile(settings.profile))
@@ -69,7 +66,7 @@ class Watcher:
             if current_settings().profile is not None:
                 logger.warning("no profile was written: it starts after the first optimizer step, and none ran.")
         if not crashed:
-            self._bypasses.warn()
+            bypasses.watch.warn()
 
     def _end_profile(self) -> None:
         if self._profile is not None:
@@ -86,3 +83,10 @@ class Watcher:
             logger.warning("on rank %d, no layer was fused. %s%s", rank, f"{NOTHING_TO_HIDE} " * (not is_split), paths)
         elif not has_seen_a_call():
             logger.warning("on rank %d, no layer was fused: none of Megatron's column and row linears ran.", rank)
+
+
+watch = _Watch()
+FEATURE = Feature(
+    "the report and the profile",
+    [Hook("torch.optim.optimizer:register_optimizer_step_post_hook", watch.after_step, "counts the optimizer's steps")],
+)

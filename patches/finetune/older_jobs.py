@@ -3,42 +3,25 @@
 Its checkpoint has no adapters for them, and its optimizer no state. So this job must build the same model.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
-from mc2.core import patch_state
 from mc2.core.config import current_settings, turbo_config
 from mc2.core.log import say_once
 from mc2.lora.ranks import from_all
 
-from .wrapping import wrap_everywhere
 
-
-def apply() -> None:
-    if current_settings().lora_rank is not None and patch_state.first_time("older jobs"):
-        wrapt.register_post_import_hook(
-            lambda training: wrap_everywhere(training, "setup_model_and_optimizer", _set_up),
-            "megatron.training.training",
-        )
-
-
-def _set_up(set_up: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+def follow_checkpoint(context: Any) -> None:
+    """Before the model is built. ``context`` is Megatron-LM's ``checkpointing_context``, if there is one."""
     from megatron.training import checkpointing, get_args
 
-    job = get_args()
+    job, given = get_args(), {} if context is None else {"checkpointing_context": context}
     folder = next(filter(checkpointing.checkpoint_exists, (job.load, job.pretrained_checkpoint)), None)
-    may_differ = current_settings().lora_rank is not None and getattr(job, "moe_grouped_gemm", False)
-    if folder and may_differ and current_settings().grouped_experts:
-        context = {name: value for name, value in kwargs.items() if name == "checkpointing_context"}
-        state, path, *_ = checkpointing._load_base_checkpoint(folder, job, rank0=True, **context)
+    if folder and getattr(job, "moe_grouped_gemm", False) and current_settings().grouped_experts:
+        state, path, *_ = checkpointing._load_base_checkpoint(folder, job, rank0=True, **given)
         if any(from_all(_skipped_experts(state, path))):
             turbo_config.update(grouped_experts=False)
             job.mc2_skips_grouped_experts = True  # Megatron keeps its arguments in the next checkpoints
             say_once(f"{path} is from a job that skipped grouped experts, so this job skips them too.")
-        del state  # it may hold a rank's weights
-    return set_up(*args, **kwargs)
 
 
 def _skipped_experts(state: dict[str, Any], path: str) -> bool:

@@ -1,11 +1,9 @@
 """``--mc2-fused-loss``: a GPTModel's output layer passes its operands on to the loss, in place of the logits."""
 
 import functools
-import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -14,17 +12,17 @@ from torch.nn.modules import module as torch_module
 
 from mc2.autograd.loss import cross_entropy
 from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, LinearOptions
-from mc2.core import patch_state
+from mc2.core import state
 from mc2.core.call import ParallelContext
 from mc2.core.config import current_settings
-from mc2.core.modules import defining_module
-from mc2.core.origin import replaced_by
-from mc2.layers.hosts import describe
+from mc2.core.modules import with_forward
+from mc2.core.origin import defining_module, names_read, replaced_by
+from mc2.core.patching import Feature, Patch, around
+from mc2.layers.hosts import describe, megatron
 from mc2.layers.hosts import megatron_rules as rules
 from mc2.layers.run import NO_ADDONS, addons_of
 from mc2.layers.vocabulary import PaddingMask, words_of
-from mc2.ops.reporting import STOCK
-from mc2.ops.unfused import Unfused
+from mc2.ops.fallback import Refusal, fused_or_stock
 
 _GPT = "megatron.core.models.gpt.gpt_model"
 _LANGUAGE = "megatron.core.models.common.language_module.language_module"
@@ -50,79 +48,65 @@ class _OutputLayer(functools.partial[Any]):
     """Stands for the output layer's ``forward`` during one call of the model."""
 
 
-def apply(stack: ExitStack) -> None:
-    importlib.import_module(_GPT)
-    # MindSpeed-LLM puts a subclass under GPTModel's name.
-    gpt = next(cls for cls in sys.modules[_GPT].GPTModel.__mro__ if cls.__module__ == _GPT)
-    caller = "_postprocess" if "_postprocess" in vars(gpt) else "forward"  # of the output layer
-    if _is_from(getattr(gpt, caller), _GPT):
-        patch_state.replace(stack, gpt, caller, _entered(getattr(gpt, caller)))
-    language = sys.modules[_LANGUAGE].LanguageModule
-    patch_state.replace(stack, language, _LOSS, _taking_operands(getattr(language, _LOSS)))
-
-
 def _is_on() -> bool:
-    return current_settings().fused_loss and patch_state.undo is not None
+    return current_settings().fused_loss and state.enabled
 
 
-def _entered(stock: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(stock)
+def _call_output_layer(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """``stock`` is the model's method that calls the output layer, and then the loss."""
+    if _is_on() and model.post_process and defining_module(stock) == _GPT:
+        return _with_operands_as_logits(stock, model, *args, **kwargs)
+    return stock(model, *args, **kwargs)
 
-    @torch.compiler.disable(recursive=False)
-    def with_output_layer(model: Any, *args: Any, **kwargs: Any) -> Any:
-        layer, given = model.output_layer, signature.bind(model, *args, **kwargs).arguments
-        with ExitStack() as stack:
-            stand_in = _OutputLayer(_output_layer, model, _why_logits_are_wanted(model, given), layer.forward)
-            patch_state.replace(stack, layer, "forward", stand_in)
-            return stock(model, *args, **kwargs)
 
-    @functools.wraps(stock)
-    def entry(model: Any, *args: Any, **kwargs: Any) -> Any:
-        return (with_output_layer if _is_on() and model.post_process else stock)(model, *args, **kwargs)
-
-    return entry
+@torch.compiler.disable(recursive=False)
+def _with_operands_as_logits(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    layer, reason = (
+        model.output_layer,
+        _why_logits_are_wanted(model, inspect.signature(stock).bind(model, *args, **kwargs).arguments),
+    )
+    with with_forward(layer, _OutputLayer(_output_layer, model, reason, layer.forward)):
+        return stock(model, *args, **kwargs)
 
 
 @torch.compiler.disable
 def _output_layer(
-    model: Any, refusal: str | None, stock: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any
+    model: Any, reason: str | None, stock: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     layer = model.output_layer
-    weight: Any = layer.weight if refusal is None and kwargs.get("weight") is None else kwargs.get("weight")
-    if refusal := refusal or _why_matmul_is_megatrons(layer, x, weight, kwargs):
-        _record(model, x, refusal)
-        return stock(x, *args, **kwargs)
-    call = describe(layer)
-    layout = COLUMN if call.layout is LOCAL else call.layout  # on one rank
-    parallel = ParallelContext(call.group, current_settings(), layer=_NAME)
-    return LogitsLeftOutByFusedLoss(
-        x, weight, LinearOptions(layout, parallel, call.accumulate_main_grad), words_of(layer)
-    ), None
+    weight: Any = layer.weight if reason is None and kwargs.get("weight") is None else kwargs.get("weight")
+    reason = reason or _why_matmul_is_megatrons(layer, x, weight, kwargs)
+
+    def operands() -> tuple[LogitsLeftOutByFusedLoss, None]:
+        call = describe(layer)
+        layout = COLUMN if call.layout is LOCAL else call.layout  # on one rank
+        parallel = ParallelContext(call.group, current_settings(), layer=_NAME)
+        options = LinearOptions(layout, parallel, call.accumulate_main_grad)
+        return LogitsLeftOutByFusedLoss(x, weight, options, words_of(layer)), None
+
+    return fused_or_stock(operands, lambda: stock(x, *args, **kwargs), _refusal(reason, model, x) if reason else None)
 
 
-def _taking_operands(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @torch.compiler.disable
-    def fused(labels: Tensor, operands: LogitsLeftOutByFusedLoss) -> Tensor:
-        x, weight, options, words = operands
-        return cross_entropy(x, weight, labels.transpose(0, 1), options, words).transpose(0, 1).contiguous()
-
-    @functools.wraps(stock)
-    def loss(model: Any, labels: Tensor, logits: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(logits, LogitsLeftOutByFusedLoss):
-            return fused(labels, logits)
-        if _is_on() and not isinstance(getattr(getattr(model, "output_layer", None), "forward", None), _OutputLayer):
-            _record(model, logits, _NOT_MEGATRONS)
-        return stock(model, labels, logits, *args, **kwargs)
-
-    return loss
+def _loss(stock: Callable[..., Any], model: Any, labels: Tensor, logits: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(logits, LogitsLeftOutByFusedLoss):
+        return _fused(labels, logits)
+    if _is_on() and not isinstance(getattr(getattr(model, "output_layer", None), "forward", None), _OutputLayer):
+        torch.compiler.disable(Refusal.record)(_refusal(_NOT_MEGATRONS, model, logits))
+    return stock(model, labels, logits, *args, **kwargs)
 
 
 @torch.compiler.disable
-def _record(model: Any, rows: Tensor, reason: str) -> None:
-    """A row of its own in the report. The output layer has another, for the path that it then takes."""
-    group = sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group()
-    k, n = model.config.hidden_size, getattr(model, "vocab_size", 0) // group.size()
-    Unfused(_NAME, group, rows.shape[:-1].numel(), k, n, rows).record(STOCK, f"no fused loss: {reason}")
+def _fused(labels: Tensor, operands: LogitsLeftOutByFusedLoss) -> Tensor:
+    x, weight, options, words = operands
+    return cross_entropy(x, weight, labels.transpose(0, 1), options, words).transpose(0, 1).contiguous()
+
+
+@torch.compiler.disable
+def _refusal(reason: str, model: Any, rows: Tensor) -> Refusal:
+    """A line of its own in the report. The output layer has another, for the path that it then takes."""
+    group = megatron.global_group(is_expert=False)
+    shape = rows.shape[:-1].numel(), model.config.hidden_size, getattr(model, "vocab_size", 0) // group.size()
+    return Refusal(f"no fused loss: {reason}", _NAME, group, shape, rows)
 
 
 @torch.compiler.disable
@@ -136,21 +120,21 @@ def _why_logits_are_wanted(model: Any, given: dict[str, Any]) -> str | None:
         return "multi-token prediction is on"
     if getattr(config, "use_mup", False) and config.mup_output_mult != 1:
         return "MuP scales the logits"
-    if hasattr(model, "_scale_logits") and not _is_from(model._scale_logits, _LANGUAGE):
+    if hasattr(model, "_scale_logits") and defining_module(model._scale_logits) != _LANGUAGE:
         return "the model scales its logits"
     observation = sys.modules.get("megatron.core.tensor_observation")
     if config.config_logger_dir or (observation and observation.is_observing_tensor("output_logits")):
         return "the logits are logged"
     if config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl != "native":
         return f"cross_entropy_fusion_impl is {config.cross_entropy_fusion_impl}"
-    if not _is_from(getattr(model, _LOSS), _LANGUAGE) or _has_another_cross_entropy(model):
+    if defining_module(getattr(model, _LOSS)) != _LANGUAGE or _has_another_cross_entropy(model):
         return "the model has a loss of its own"
     tables = [table for hooks in _HOOKS for table in (getattr(layer, hooks), getattr(torch_module, "_global" + hooks))]
     if any(not isinstance(hook, PaddingMask) for table in tables for hook in table.values()):
         return "the output layer has a forward or backward hook"
     if addons_of(layer) != NO_ADDONS:
         return "the output layer has an adapter or is quantized"
-    if type(layer) is not rules.classes()[0] or not _is_from(layer.forward, rules.LAYERS):
+    if type(layer) is not rules.classes()[0] or replaced_by(layer.forward):
         return "the output layer is not Megatron's plain ColumnParallelLinear"
     if layer.bias is not None:
         return "the output layer has a bias"
@@ -176,16 +160,22 @@ def _why_matmul_is_megatrons(layer: Any, x: Tensor, weight: Any, given: dict[str
     if (given.get("output_dtype") or getattr(layer, "output_dtype", None)) not in (None, x.dtype):
         return "the logits have a dtype of their own"
     if getattr(layer, "gtp_remat_size", 1) != 1:
-        return "gtp_remat_size is in use"
+        return rules.in_use("gtp_remat_size")
     # Megatron 0.12 looks its function up in every forward. Later releases ask the layer.
-    looks_up = rules.TRAINABLE in type(layer).forward.__code__.co_names
+    looks_up = rules.TRAINABLE in names_read(type(layer).forward)
     matmul = getattr(sys.modules[rules.LAYERS], rules.TRAINABLE) if looks_up else layer._forward_impl
     deferred = layer.grad_output_buffer if layer.config.defer_embedding_wgrad_compute else None
     options = {"input": x, "weight": weight, "bias": None, "allreduce_dgrad": False, "grad_output_buffer": deferred}
     return rules.column_refusal(layer, matmul, options)
 
 
-def _is_from(function: Any, package: str) -> bool:
-    """mc2's own wrappers are seen through."""
-    home = defining_module(function)
-    return _is_from(function.__wrapped__, package) if home == __name__ else home.startswith(package)
+_WHY = "has the output layer pass on its operands"
+FEATURE = Feature(
+    "the fused loss",
+    [
+        Patch(f"{_GPT}:GPTModel.forward", around(_call_output_layer), _WHY, before="0.13"),
+        Patch(f"{_GPT}:GPTModel._postprocess", around(_call_output_layer), _WHY, since="0.13"),
+        Patch(f"{_LANGUAGE}:LanguageModule.{_LOSS}", around(_loss), "computes the loss from those operands"),
+    ],
+    asked_by=["fused_loss"],
+)

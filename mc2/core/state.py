@@ -1,0 +1,9 @@
+"""Whether mc2 is on. It is not in ``patches/``, of which ``import patches`` in a checkout would load a second copy."""
+
+enabled = False
+
+activated = False
+"""Whether this process has read its flags, from ``mc2 run`` or from the environment."""
+
+reached: set[int] | None = None
+"""The ids of the layers and weights whose calls have come to mc2. None except while the first step is watched."""

@@ -1,0 +1,1 @@
+"""What ``mc2.enable()`` patches, and ``mc2.disable()`` restores."""

@@ -1,0 +1,34 @@
+"""The table of patches: every change that mc2 makes in another package. ``mc2 verify --patches`` prints it.
+
+Each feature declares its patches beside its own code, and ``core/patching.py`` applies them.
+"""
+
+from tabulate import tabulate
+
+from mc2.core.patching import OFF
+from mc2.layers import fp8_rules, vocabulary
+from mc2.layers.hosts import mindspeed_lora
+from mc2.lora import copies
+
+from .device import cpu, npu, without_apex, without_cuda
+from .finetune import flags, loading, lora, model, saving
+from .fusion import accumulation, embedding, linears, loss, moe
+from .monitor import bypasses, steps
+
+ON_ENABLE_FOR_GOOD = (accumulation.KERNELS, loading.SHARDED)
+UNTIL_DISABLE = (
+    *(linears.FEATURE, embedding.FEATURE, loss.FEATURE, moe.FEATURE, accumulation.FEATURE, fp8_rules.FEATURE),
+    *(steps.FEATURE, bypasses.FEATURE),
+)
+# The rest are applied where they are needed.
+FOR_FINE_TUNING = (
+    *(flags.FEATURE, model.FEATURE, lora.FEATURE, saving.FEATURE, loading.FEATURE),
+    *(copies.FEATURE, vocabulary.LABEL_SMOOTHING, mindspeed_lora.ON_QUANTIZED_LAYERS),
+)
+FOR_THE_DEVICE = (without_apex.NORM, without_apex.FEATURE, without_cuda.FEATURE, cpu.FEATURE, npu.FEATURE)
+FEATURES = (*UNTIL_DISABLE, bypasses.IN_THE_FIRST_STEP, *ON_ENABLE_FOR_GOOD, *FOR_FINE_TUNING, *FOR_THE_DEVICE)
+
+
+def listing() -> str:
+    rows = [(f.name, patch.target, f.states.get(patch, OFF), patch.why) for f in FEATURES for patch in f.patches]
+    return tabulate(rows, ("feature", "target", "state", "why"))
