@@ -61,7 +61,7 @@ def drafting(target: Path, alone: bool = False) -> Iterator[Path]:
             with suppress(OSError):  # on a file system without locks, no other writer's folder is removed
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 (own / "new").rename(own / "lock")  # only now, so that a free lock always means a dead writer
-            others = [x.parent for x in target.parent.glob(f"{prefix}*/lock") if x.parent != own]
+            others = [x.parent for x in target.parent.glob(f"{prefix}*/lock") if x.parent.name != own.name]
             if [other for other in others if _remove_unless_live(other)] and alone:
                 raise OSError(f"another process is writing to {target.parent}. Wait for it, or name another folder.")
             (own / "drafts").mkdir(0o700)  # nobody can read a draft before it has the target's mode

@@ -5,6 +5,7 @@ import os
 import stat
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -116,3 +117,9 @@ def test_a_tuning_file_whose_version_is_no_number_is_damaged_and_not_newer(versi
     (tmp_path / "plans.json").write_text(f'{{"version": {version}, "plans": {{}}}}')
     with pytest.raises(ValueError, match=r"damaged.*must be a whole number"):
         plan_file.read(tmp_path / "plans.json", "machine", "shape")
+
+
+def test_a_writer_of_a_relative_path_does_not_take_itself_for_another(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with files.drafting(Path("folder/file"), alone=True) as drafts:
+        assert drafts.is_dir()
