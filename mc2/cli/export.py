@@ -21,13 +21,16 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--base", required=True, metavar="NAME", help="the base model: a name on the Hub, or a folder")
     parser.add_argument("--to", required=True, type=user_path, metavar="FOLDER", help="new, empty or an earlier export")
     parser.add_argument("--merge", action="store_true", help="write a whole model, in the base's dtype")
+    parser.add_argument("--float32", action="store_true", help="with --merge: keep a small update from being rounded")
     parser.add_argument("--no-check-base", action="store_true", help="accept other base weights of the same shapes")
     args = parser.parse_args(argv)
+    if args.float32 and not args.merge:
+        parser.error("--float32 is for a merged model. Add --merge, or drop it.")
     is_main = threading.current_thread() is threading.main_thread()
     # By default, SIGTERM would leave the drafts on the disk until the next run.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number)) if is_main else None
     try:
-        _export(args.adapter, args.base, args.to, args.merge, not args.no_check_base)
+        _export(args.adapter, args.base, args.to, args.merge, not args.no_check_base, args.float32)
     except (OSError, ValueError, ModuleNotFoundError) as error:
         message = reason_of(error).replace("check_base=False", "--no-check-base")
         print(f"mc2 export: {message}", file=sys.stderr)
@@ -41,7 +44,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _export(adapter: Path, base: str, folder: Path, merge: bool, check_base: bool) -> None:
+def _export(adapter: Path, base: str, folder: Path, merge: bool, check_base: bool, in_float32: bool) -> None:
     writer = merging if merge else to_peft
     require("transformers", *[] if merge else ["peft"])
     print(f"reading {adapter}", file=sys.stderr)
@@ -63,5 +66,8 @@ def _export(adapter: Path, base: str, folder: Path, merge: bool, check_base: boo
         trained.check_base(tensors, converted, checkpoint, adapter)
         if not fingerprints:
             print("an older mc2 saved it, so that check cannot tell a light fine-tune from its base", file=sys.stderr)
-    writer.write(converted, checkpoint, target, adapter)
+    if merge:
+        merging.write(converted, checkpoint, target, adapter, in_float32)
+    else:
+        to_peft.write(converted, checkpoint, target, adapter)
     print(f"wrote a {writer.KIND.name} to {folder}")

@@ -1,5 +1,6 @@
 """Writing a whole Hugging Face model with an adapter merged in, one file of the base at a time."""
 
+import json
 from pathlib import Path
 
 import safetensors.torch
@@ -10,7 +11,7 @@ from tqdm import tqdm
 from mc2.core.errors import Mc2ValueError
 from mc2.core.log import logger
 from mc2.hf import folders, tokenizer_files
-from mc2.hf.checkpoint import EMBEDDING_WEIGHT, HEAD_WEIGHT, INDEX, SINGLE, Checkpoint
+from mc2.hf.checkpoint import EMBEDDING_WEIGHT, HEAD_WEIGHT, INDEX, SINGLE, Checkpoint, read_json
 from mc2.hf.trained import Trained
 from mc2.lora.adapter_file import PEFT_CONFIG
 
@@ -19,7 +20,7 @@ KIND = folders.Kind("merged model", "config.json", ("config.json", *_WEIGHTS, *t
 _LEGAL = ("LICENSE*", "NOTICE*")
 
 
-def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, source: Path) -> None:
+def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, source: Path, in_float32: bool) -> None:
     """``source`` is the adapter's own path. A tokenizer in that folder is used instead of the base's."""
     try:
         checkpoint.repository.fetch(*_LEGAL)
@@ -29,10 +30,13 @@ def write(trained: Trained, checkpoint: Checkpoint, target: folders.Target, sour
         copied = ("config.json", *_LEGAL, *([] if checkpoint.files == [SINGLE] else [INDEX]))
         tokenizer_files.copy(tokenizer_files.matching(checkpoint.folder, copied), drafts)
         tokenizer_files.write(source, checkpoint, drafts)
-        _write_weights(trained, checkpoint, drafts)
+        _write_weights(trained, checkpoint, drafts, in_float32)
+        if in_float32:  # transformers 4 reads the first key, and 5 the second
+            config = read_json(drafts / "config.json") | {"torch_dtype": "float32", "dtype": "float32"}
+            (drafts / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _write_weights(trained: Trained, checkpoint: Checkpoint, drafts: Path) -> None:
+def _write_weights(trained: Trained, checkpoint: Checkpoint, drafts: Path, in_float32: bool) -> None:
     base, places = checkpoint.folder, checkpoint.places
     changed = sorted({*trained.tensors, *(f"{module}.weight" for module in trained.factors)})
     sizes = {file: (base / file).stat().st_size for file in checkpoint.files}
@@ -40,6 +44,7 @@ def _write_weights(trained: Trained, checkpoint: Checkpoint, drafts: Path) -> No
     with tqdm(desc="merging", total=sum(sizes.values()), unit="B", unit_scale=True) as progress:
         for file, size in sizes.items():
             tensors = safetensors.torch.load_file(base / file)  # mapped privately: the file itself cannot change
+            tensors = {name: x.float() if in_float32 else x for name, x in tensors.items()}
             keys = [key for key in changed if places[key].file == file]
             for key in keys:
                 place = places[key]
@@ -50,9 +55,9 @@ def _write_weights(trained: Trained, checkpoint: Checkpoint, drafts: Path) -> No
             folders.save_tensors(tensors, drafts / file, {})
             progress.update(size - size // (2 * len(keys) or 1) * len(keys))
             del tensors
-    if (error := float((squares[1] / squares[0]).sqrt())) > 0.5:
+    if (error := float((squares[1] / squares[0]).sqrt())) > 0.1:
         logger.warning(
-            "rounding to %s changed the update by %d%% of its size. Without --merge, the adapter stays exact.",
+            "rounding to %s changed the update by %d%% of its size. Add --float32, or export without --merge.",
             str(checkpoint.dtype).removeprefix("torch."),
             100 * error,
         )

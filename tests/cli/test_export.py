@@ -245,6 +245,13 @@ def test_an_update_that_rounding_erases_is_reported(tmp_path, warned):
         adapter = hf_models.peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj"], lora_alpha=alpha)
         assert export(base, tmp_path / "merged", "--merge", adapter=adapter) == 0
         assert sum("rounding to bfloat16 changed the update" in line for line in warned) == count
+    assert export(base, tmp_path / "exact", "--merge", "--float32", adapter=adapter) == 0
+    assert sum("changed the update" in line for line in warned) == 1
+    assert json.loads((tmp_path / "exact" / "config.json").read_text())["dtype"] == "float32"
+    exact, trained = (hf_models.theirs(*x)(models.tokens()).logits for x in ([tmp_path / "exact"], [base, adapter]))
+    torch.testing.assert_close(exact, trained, rtol=0, atol=1e-5)
+    with pytest.raises(SystemExit, match="2"):
+        export(base, tmp_path / "peft", "--float32", adapter=adapter)
 
 
 def test_offline_a_missing_file_is_named_and_a_missing_licence_stops_nothing(
