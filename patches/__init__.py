@@ -1,1 +1,1 @@
-"""Everything that changes another package. It installs as ``mc2.patches``; its state is in ``mc2.core.patch_state``."""
+"""The changes that mc2 makes in other packages. ``table.py`` lists them all. This installs as ``mc2.patches``."""

@@ -64,7 +64,7 @@ def main(repeats=9):
     from mc2.bench import gpt, link
     from mc2.bench.cases import Cases, fused
     from mc2.bench.shapes import Shape
-    from mc2.bench.timing import Contender, compare
+    from mc2.bench.timing import Variant, compare
     from mc2.cli.bench import calibrate
 
     @contextlib.contextmanager
@@ -81,17 +81,17 @@ def main(repeats=9):
     for frozen in (False, True):
         stock = pair(ColumnParallelLinear, RowParallelLinear, frozen)
         theirs = pair(coc.MindSpeedCoCColumnParallelLinear, coc.MindSpeedCoCRowParallelLinear, frozen)
-        contenders = [
-            Contender("stock", stock, is_stock=True),
-            *(Contender("best CoC", theirs, partial(in_pieces, count)) for count in (2, 4, 8)),
-            Contender("mc2 chunked", stock, partial(fused, schedule="chunked")),
-            Contender("mc2", stock, partial(fused, schedule="collective")),
+        variants = [
+            Variant("stock", stock),
+            *(Variant("best CoC", theirs, partial(in_pieces, count)) for count in (2, 4, 8)),
+            Variant("mc2 chunked", stock, partial(fused, schedule="chunked")),
+            Variant("mc2", stock, partial(fused, schedule="collective")),
         ]
         expected = stock()
-        for contender in contenders:
-            with contender.setting():
-                torch.testing.assert_close(contender.run(), expected, rtol=1e-3, atol=1e-3)
-        ms = {name: figures["median_ms"] for name, figures in compare(contenders, int(repeats), device).items()}
+        for variant in variants:
+            with variant.setting():
+                torch.testing.assert_close(variant.run(), expected, rtol=1e-3, atol=1e-3)
+        ms = {name: figures["median_ms"] for name, figures in compare(variants, int(repeats), device).items()}
         if torch.distributed.get_rank() == 0:
             times = ", ".join(f"{name} {time:.0f} ms" for name, time in ms.items())
             state = "frozen" if frozen else "trainable"

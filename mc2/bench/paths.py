@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_BARE = ("all_gather", "reduce_scatter")
 # Words in the names of torch.distributed's operators.
 _TRANSFERS = {
     "allgather": "all-gather",
@@ -18,7 +19,9 @@ _TRANSFERS = {
 def summary(entries: Iterable[Any]) -> str:
     """The distinct paths of a report's transfers, as in "ascend + pipelined (collective x1)"."""
     plans: dict[str, list[str]] = {}
-    for backend, _, plan in sorted({entry.path.partition(" ") for entry in entries if entry.bytes}):
+    # An adapter's own transfer is always a plain collective beside an operator.
+    moved = [e for e in entries if e.bytes and (e.backend != "reference" or e.operation not in _BARE)]
+    for backend, _, plan in sorted({entry.path.partition(" ") for entry in moved}):
         plans.setdefault(backend, []).append(plan.strip("()"))
     return " + ".join(f"{backend} ({', '.join(each)})".removesuffix(" ()") for backend, each in plans.items())
 

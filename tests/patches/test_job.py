@@ -245,9 +245,9 @@ def train_in_a_loop_of_its_own(folder):
     mc2.enable(lora_rank=2, lora_save=folder)
     with pytest.raises(ValueError, match="--mc2-lora-save needs Megatron-LM's training loop"):
         models.build()
-    with mock.patch.dict(sys.modules, {"megatron.training": fake_training}):  # as if only for its parser
-        fake_training._GLOBAL_ARGS = argparse.Namespace(train_iters=2)
-        model = models.build()
+    fake_training.install()  # as if only for its parser
+    fake_training._GLOBAL_ARGS = argparse.Namespace(train_iters=2)
+    model = models.build()
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
     with pytest.raises(RuntimeError, match=r"a training loop of its own.* Call mc2.lora.save"):
         models.Trainer(model).step(0)

@@ -52,9 +52,8 @@ def test_every_row_has_its_target_in_this_release():
     found = 0
     for patch in (patch for feature in table.FEATURES for patch in feature.patches):
         package = ".".join(patch.module.split(".")[:2])
-        if patch.module.startswith("mindspeed") or not (
-            importlib.util.find_spec(package) and patch.is_for_this_release()
-        ):
+        is_here = not package.startswith("mindspeed") and importlib.util.find_spec(package)
+        if not (is_here and patch.is_for_this_release()):
             continue
         module = importlib.import_module(patch.module)
         if patch.when(module):
@@ -135,7 +134,10 @@ def test_a_row_forward_that_reads_one_more_global_runs_and_is_still_fused(split)
     source = source.replace("    return output, output_bias", "    return noted(output), output_bias")
     noted, code = mock.Mock(side_effect=lambda output: output), compile(source, "future", "exec").co_consts
     forward = types.FunctionType(next(filter(inspect.iscode, code)), vars(layers))
-    with mock.patch.dict(vars(layers), noted=noted), mock.patch.object(layers.RowParallelLinear, "forward", forward):
+    with (
+        mock.patch.object(layers, "noted", noted, create=True),
+        mock.patch.object(layers.RowParallelLinear, "forward", forward),
+    ):
         mc2.enable()
         out, _ = layer_of(case, {"sequence_parallel": split})(case.x)
         mc2.disable()

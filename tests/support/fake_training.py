@@ -35,10 +35,14 @@ _DEFAULTS = {
 }
 
 
-def run(*words):
-    """As ``mc2 run`` would. It leaves hooks behind, so give it processes of its own."""
+def install():
     for name in ("", ".arguments", ".checkpointing", ".global_vars", ".training", ".utils"):
         sys.modules[f"megatron.training{name}"] = checkpointing
+
+
+def run(*words):
+    """As ``mc2 run`` would. It leaves hooks behind, so give it processes of its own."""
+    install()
     ours, rest = mc2.add_arguments(argparse.ArgumentParser()).parse_known_args(" ".join(map(str, words)).split())
     with mc2.turbo_config.override():
         activation.configure(ours, rest)
