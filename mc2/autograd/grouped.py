@@ -67,11 +67,10 @@ class _GroupedLinear(torch.autograd.Function):
         elif needs_input:
             grad_input = grouped.product(rows, [matrix.t() for matrix in cast], ctx.groups, grad.dtype)
         grads: Sequence[Tensor | None] = [None] * len(matrices)
-        x = x if x is None else restore(x, ctx.scale)
         if ctx.trains and ctx.main_grad is not None:
-            grouped.accumulate(x, rows, ctx.groups, grad.dtype, ctx.main_grad)
+            grouped.accumulate(restore(x, ctx.scale), rows, ctx.groups, grad.dtype, ctx.main_grad)
         elif ctx.trains:
-            grads = grouped.weight_gradients(x, rows, ctx.groups, grad.dtype).unbind()
+            grads = grouped.weight_gradients(restore(x, ctx.scale), rows, ctx.groups, grad.dtype).unbind()
         return grad_input, *[None] * 4, *(None if frozen else g for frozen, g in zip(ctx.frozen, grads, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""For a parameter that every rank holds whole, and of whose gradient each finds a part."""
+"""For a parameter that is copied on every rank, while each rank computes only a part of its gradient."""
 
 from typing import Any
 

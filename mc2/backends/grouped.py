@@ -14,7 +14,7 @@ from mc2.core.collectives import movable
 from mc2.core.eight_bit import Operand, Quantized, scaled_like, values_of
 
 _MOST_GROUPS, _MOST_FEATURES = 128, 65535
-# Its kernel adds a 16-bit product to an fp32 buffer without rounding it first.
+# This module's kernel adds a 16-bit product to an fp32 buffer without rounding it first.
 _MINDSPEEDS_ACCUMULATION = "mindspeed.ops.npu_groupmatmul_add"
 
 

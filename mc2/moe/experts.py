@@ -19,7 +19,7 @@ def refusal(module: Any) -> str | None:
     if is_grouped and (reason := grouped.refusal(module)):
         return reason
     replaced = [module, *(bank.holder for bank in grouped.banks_of(module))] if is_grouped else [module]
-    # TransformerEngine's overwrite main_grad in a step's first micro-batch, so they cannot run twice in one.
+    # TransformerEngine's linears overwrite main_grad in a step's first micro-batch, so they cannot run twice in it.
     linear = None if is_grouped else module.local_experts[0].linear_fc1
     if hasattr(linear, "is_first_microbatch") and not host_of(linear):
         return "the experts are TransformerEngine's"

@@ -1,1 +1,1 @@
-"""The operations, and the one door to the backends."""
+"""The operations, and the dispatcher that takes them to a backend."""

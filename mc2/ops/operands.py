@@ -48,7 +48,7 @@ def checked_operands(x: Tensor, w: Tensor, bias: Tensor | None = None, cast: boo
     device = x.device
     if w.device != device:
         raise Mc2ValueError(f"the input is on {device} and the weight is on {w.device}. Move both to one device.")
-    # The first question is the quick one.
+    # The first test saves reading device.type, which is slow.
     if autocasts := torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
         x, w = _autocast(x, device.type), w if cast else _autocast(w, device.type)
     if x.dim() < 2 or w.dim() != 2 or x.shape[-1] != w.shape[0]:

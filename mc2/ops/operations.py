@@ -70,7 +70,7 @@ def product(
     widths: tuple[int, ...] = ()
     if side_tensors:
         widths, side_tensors = tuple(each.shape[-1] for each in side_tensors), [*map(as_matrix, side_tensors)]
-    # In the order of the fields, because keywords would double the time that this takes.
+    # In the order of the fields, because keywords would take twice as long.
     flags = (keep_gathered, work is not None, backward, parallel.inference and shape[0] > 1)
     call = SharedCall(op, shards, k, n, x.dtype, x.device, parallel.group, MATMUL, *format_of(a, b), widths, *flags)
     out, gathered, moved = dispatch.multiply(call, parallel, a, b, side_tensors, work)

@@ -58,7 +58,7 @@ class _Early(NamedTuple):
     weight: Tensor
     state: tuple[object, ...]
 
-    def serves(self, input: Tensor, weight: Tensor) -> bool:
+    def is_valid_for(self, input: Tensor, weight: Tensor) -> bool:
         return self.input is input and self.weight is weight and self.state == _state(input, weight)
 
 
@@ -90,7 +90,7 @@ class _Projections:
         ):
             return self._style._forward(linear, self._mesh, input)
         early = self._uncalled.pop(linear)
-        out = early.out if early and early.serves(input, linear.weight) else self._project_all(linear, input)
+        out = early.out if early and early.is_valid_for(input, linear.weight) else self._project_all(linear, input)
         if linear.bias is not None:
             out = out.add_(local(linear.bias))
         return self._style._output(out, self._mesh)

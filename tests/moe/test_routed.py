@@ -197,6 +197,8 @@ def test_what_mc2_leaves_gives_stocks_bits_and_its_reason():
             stock = moe.results(layer, moe.tokens(layer))
             mc2.enable()
             assert_agree(moe.results(layer, moe.tokens(layer)), stock, tolerance=0)
-        (entry,) = (entry for entry in mc2.report(reset=True) if entry.layer == "experts")
-        assert (entry.operation, entry.backend, entry.bytes > 0) == ("moe", "megatron", ep > 1)
-        assert reason in entry.reason
+        entries = [entry for entry in mc2.report(reset=True) if entry.layer == "experts"]
+        assert [entry.direction for entry in entries] == ["forward"] * 2 + ["backward"] * 2  # dispatch and combine
+        for entry in entries:
+            assert (entry.operation, entry.backend, entry.bytes > 0) == ("moe", "megatron", ep > 1)
+            assert reason in entry.reason

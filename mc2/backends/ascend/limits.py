@@ -55,7 +55,7 @@ class Agreement:
 
     @functools.cached_property
     def global_rank(self) -> int:
-        return dist.get_rank()  # which would cost each call a microsecond
+        return dist.get_rank()  # too slow to ask in every call
 
 
 agreements: weakref.WeakKeyDictionary[ProcessGroup, Agreement] = weakref.WeakKeyDictionary()

@@ -1,4 +1,4 @@
-"""Grouped-GEMM experts, of which mc2 can run any few: Megatron's ``GroupedMLP``, and MindSpeed's TE classes."""
+"""Grouped-GEMM experts, of which mc2 can run a subset: Megatron's ``GroupedMLP``, and MindSpeed's TE classes."""
 
 import functools
 import sys
@@ -195,7 +195,7 @@ def _own_forward(module: Any) -> Any:
 
 
 def _forward(module: Any, fc1: Any, fc2: Any, x: Tensor, probs: Tensor) -> tuple[Tensor, None]:
-    """``GroupedMLP``'s, whose own multiplies by all of the experts at once."""
+    """Replaces ``GroupedMLP.forward``, which can only multiply by all of the experts at once."""
     probs = probs.unsqueeze(-1)
     if module.config.moe_apply_probs_on_input:
         x, probs = (probs * x).to(x.dtype), torch.ones_like(probs)
