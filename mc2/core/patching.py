@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from importlib.machinery import PathFinder
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import wrapt
 
@@ -23,6 +23,7 @@ APPLIED, WAITING, NOT_NEEDED, MISSING, OFF = "applied", "waits for its import", 
 REGISTER_MODULE = "torch.nn.modules.module:register_module_module_registration_hook"
 BEFORE_A_STEP = "torch.optim.optimizer:register_optimizer_step_pre_hook"
 _ABSENT = object()
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,10 +118,21 @@ class Feature:
     """Patches that are applied together. They stay for good unless ``undo`` is called."""
 
     name: str
-    patches: Sequence[Patch]
+    patches: list[Patch] = dataclasses.field(default_factory=list)
     asked_by: Sequence[str] = ()  # the settings that make a missing target an error, and not a warning
     states: dict[Patch, str] = dataclasses.field(default_factory=dict, init=False)
     _undo: ExitStack | None = dataclasses.field(default=None, init=False)
+
+    def wraps(self, target: str, why: str, **options: Any) -> Callable[[Function], Function]:
+        """Declare a patch by decorating its wrapper, which takes the stock function and then its arguments."""
+        return lambda wrapper: self._declare(Patch(target, around(wrapper), why, **options), wrapper)
+
+    def hooks(self, target: str, why: str) -> Callable[[Function], Function]:
+        return lambda hook: self._declare(Hook(target, hook, why), hook)
+
+    def _declare(self, patch: Patch, function: Function) -> Function:
+        self.patches.append(patch)
+        return function
 
     @property
     def is_applied(self) -> bool:

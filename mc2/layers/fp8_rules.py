@@ -8,35 +8,26 @@ from mc2.backends import scaled
 from mc2.core import state
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2ValueError
-from mc2.core.patching import Feature, Patch, around
+from mc2.core.patching import Feature
 
 # peft's factors are parallel linears themselves, on Megatron.
 _EXEMPT = {"output_layer", "lm_head", "lora_A", "lora_B"}
+_WHY = "marks the layers that stay in full precision"
+FEATURE = Feature("FP8", asked_by=["precision"])
 
 
 def is_on() -> bool:
     return current_settings().precision == "fp8" and state.enabled
 
 
+@FEATURE.wraps("megatron.core.models.common.language_module.language_module:LanguageModule.__call__", _WHY)
+@FEATURE.wraps("megatron.core.transformer.transformer_block:TransformerBlock.__call__", _WHY)
 def _call_model(call: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_on():
         _prepare(model)
         if (weight := next(model.parameters(), None)) is not None:  # a pipeline stage may be empty
             scaled.require_fp8(weight.device)
     return call(model, *args, **kwargs)
-
-
-FEATURE = Feature(
-    "FP8",
-    [
-        Patch(f"megatron.core.{model}.__call__", around(_call_model), "marks the layers that stay in full precision")
-        for model in (
-            "models.common.language_module.language_module:LanguageModule",
-            "transformer.transformer_block:TransformerBlock",
-        )
-    ],
-    asked_by=["precision"],
-)
 
 
 def _prepare(model: Any) -> None:

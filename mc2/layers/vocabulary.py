@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from mc2.autograd.loss import NO_WORD
-from mc2.core.patching import Feature, Patch, around
+from mc2.core.patching import Feature
 from mc2.layers.model_layers import group_of
+
+_ENTROPY, _WHY = "cross_entropy:_VocabParallelCrossEntropy.apply", "smooths over the real words only"
+LABEL_SMOOTHING = Feature("label smoothing over a padded vocabulary")  # for good, as the mask is
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,8 @@ def words_of(layer: Any) -> int | None:
     return next((hook.words for hook in layer._forward_hooks.values() if isinstance(hook, PaddingMask)), None)
 
 
+@LABEL_SMOOTHING.wraps(f"megatron.core.tensor_parallel.{_ENTROPY}", _WHY, before="0.21")
+@LABEL_SMOOTHING.wraps(f"megatron.core.ops.loss.{_ENTROPY}", _WHY, since="0.21")
 def _smoothed(stock: Callable[..., Tensor], logits: Tensor, labels: Tensor, smoothing: float = 0.0, *rest: Any) -> Any:
     """Megatron's label smoothing averages the logarithms of all probabilities, and the padding's are 0.
 
@@ -53,17 +58,6 @@ def _smoothed(stock: Callable[..., Tensor], logits: Tensor, labels: Tensor, smoo
     lead = at_label - real.sum(-1, dtype=torch.float32) / words  # of the label's logit over the mean
     lead = reduce_from_tensor_model_parallel_region(lead, *rest[:1])
     return stock(logits, labels, 0.0, *rest) + smoothing * words / (words - 1) * lead
-
-
-_ENTROPY, _WHY = "cross_entropy:_VocabParallelCrossEntropy.apply", "smooths over the real words only"
-LABEL_SMOOTHING = Feature(
-    "label smoothing over a padded vocabulary",
-    [
-        Patch(f"megatron.core.tensor_parallel.{_ENTROPY}", around(_smoothed), _WHY, before="0.21"),
-        Patch(f"megatron.core.ops.loss.{_ENTROPY}", around(_smoothed), _WHY, since="0.21"),
-    ],
-)
-"""For good, as the mask is."""
 
 
 @dataclasses.dataclass(frozen=True)

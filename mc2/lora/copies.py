@@ -4,13 +4,16 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch.nn import Module
+
 from mc2.core.log import logger
-from mc2.core.patching import Feature, Patch, around
+from mc2.core.patching import Feature
 from mc2.layers.model_layers import Model, chunks_of
 
 # Nothing leads from a model to these, so they are noted as they are made, which is always after the adapters.
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 _optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+FEATURE = Feature("saving and loading adapters between steps")
 
 
 def finish_parameter_gather(model: Model) -> None:
@@ -35,26 +38,10 @@ def refresh_master_weights(changed: list[Any]) -> None:
         logger.warning("if this model's optimizer is still in use, call its reload_model_params() before it steps.")
 
 
-def _note(made: weakref.WeakSet[Any]) -> Callable[..., None]:
-    def init(stock: Callable[..., None], instance: Any, /, *args: Any, **kwargs: Any) -> None:
-        stock(instance, *args, **kwargs)
-        made.add(instance)
-
-    return init
-
-
-FEATURE = Feature(
-    "saving and loading adapters between steps",
-    [
-        Patch(
-            "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__",
-            around(_note(_wrappers)),
-            "notes the wrapper, whose gather of the parameters must end before a save",
-        ),
-        Patch(
-            "megatron.core.optimizer.optimizer:MixedPrecisionOptimizer.__init__",
-            around(_note(_optimizers)),
-            "notes the optimizer, whose fp32 copies must follow a load",
-        ),
-    ],
+@FEATURE.wraps(
+    "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel.__init__", "finds its gather"
 )
+@FEATURE.wraps("megatron.core.optimizer.optimizer:MixedPrecisionOptimizer.__init__", "finds its fp32 copies")
+def _note(init: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:
+    init(made, *args, **kwargs)
+    (_wrappers if isinstance(made, Module) else _optimizers).add(made)

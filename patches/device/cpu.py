@@ -18,10 +18,11 @@ import wrapt
 from torch.jit._builtins import _register_builtin
 
 from mc2.core.origin import caller, is_megatrons
-from mc2.core.patching import Feature, Patch, around, put
+from mc2.core.patching import Feature, Patch, put
 
 _FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "empty_like")
 _PROPERTIES = SimpleNamespace(name="cpu", gcnArchName="cpu", major=8, minor=0, total_memory=0)
+FEATURE = Feature("Megatron on CPU")
 
 
 def apply() -> None:
@@ -106,11 +107,13 @@ def _factory_on_cpu(stock: Any) -> _OnCpu:
     return factory
 
 
+@FEATURE.wraps("torch.distributed:init_process_group", "uses gloo")
 def _init_on_gloo(stock: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
     kwargs.pop("device_id", None)
     stock("gloo" if backend in (None, "nccl", "hccl") else backend, *args, **kwargs)
 
 
+@FEATURE.wraps("torch.distributed:all_to_all_single", "Megatron's MoE turns only CUDA tensors into lists")
 def _with_listed_splits(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     for name in ("output_split_sizes", "input_split_sizes"):
         if isinstance(kwargs.get(name), torch.Tensor):
@@ -118,7 +121,9 @@ def _with_listed_splits(stock: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return stock(*args, **kwargs)
 
 
+@FEATURE.wraps("torch.distributed:reduce_scatter", "an older gloo lacks it", when=lambda _: torch.__version__ < "2.8")
 def _reduce_scatter(
+    stock: Any,
     output: torch.Tensor,
     input_list: list[torch.Tensor],
     op: Any = dist.ReduceOp.SUM,
@@ -132,13 +137,14 @@ def _reduce_scatter(
     return work if async_op else None
 
 
-def _torch_with_only_a_cpu(stock: ModuleType) -> ModuleType:
+def _only_cpu(stock: ModuleType) -> ModuleType:
     """The class torch.device cannot be replaced for all of torch, so one module gets a torch of its own."""
     ours = ModuleType("torch")
     vars(ours).update(device=lambda *args: stock.device("cpu"), __getattr__=functools.partial(getattr, stock))
     return ours
 
 
+@FEATURE.wraps("megatron.training.initialize:initialize_megatron", "it insists on CUDA")
 def _allowing_no_cuda(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(stock).bind(*args, **kwargs)
     call.arguments["allow_no_cuda"] = True
@@ -169,27 +175,9 @@ _ANSWERS = {
     "torch:Tensor.record_stream": _nothing,
     "torch.nn:Module.cuda": _stay,
 }
-FEATURE = Feature(
-    "Megatron on CPU",
-    [
-        *(Patch(target, put(answer), "the CPU answers for CUDA") for target, answer in _ANSWERS.items()),
-        *(Patch(f"torch:{name}", _factory_on_cpu, "the device cuda means the CPU") for name in _FACTORIES),
-        Patch("torch:Tensor.to", _OnCpu, "the device cuda means the CPU"),
-        Patch("torch.distributed:init_process_group", around(_init_on_gloo), "uses gloo"),
-        Patch(
-            "torch.distributed:all_to_all_single", around(_with_listed_splits), "Megatron's MoE lists only CUDA tensors"
-        ),
-        Patch(
-            "torch.distributed:reduce_scatter",
-            put(_reduce_scatter),
-            "an older gloo cannot scatter a list",
-            when=lambda _: torch.__version__ < "2.8",
-        ),
-        Patch(
-            "megatron.core.models.common.embeddings.rotary_pos_embedding:torch",
-            _torch_with_only_a_cpu,
-            "it names a CUDA device",
-        ),
-        Patch("megatron.training.initialize:initialize_megatron", around(_allowing_no_cuda), "it insists on CUDA"),
-    ],
-)
+FEATURE.patches += [
+    *(Patch(target, put(answer), "the CPU answers for CUDA") for target, answer in _ANSWERS.items()),
+    *(Patch(f"torch:{name}", _factory_on_cpu, "the device cuda means the CPU") for name in _FACTORIES),
+    Patch("torch:Tensor.to", _OnCpu, "the device cuda means the CPU"),
+    Patch("megatron.core.models.common.embeddings.rotary_pos_embedding:torch", _only_cpu, "it names a CUDA device"),
+]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import wrapt
 
 from mc2.core import collectives, devices
-from mc2.core.patching import Feature, Patch, around, put
+from mc2.core.patching import Feature
 
 # torch_npu answers None, which Megatron compares with numbers. An A100's turns on nothing that is for newer GPUs.
 _CAPABILITY = (8, 0)
@@ -19,6 +19,7 @@ _REDUCTIONS = (
     (dist.ReduceOp.MIN, torch.amin),
     (dist.ReduceOp.MAX, torch.amax),
 )
+FEATURE = Feature("Megatron on an NPU without MindSpeed")
 
 
 def apply() -> None:
@@ -30,14 +31,17 @@ class _WithCapability(wrapt.ObjectProxy):  # type: ignore[type-arg]
     major, minor = _CAPABILITY
 
 
+@FEATURE.wraps("torch.cuda:get_device_capability", "Megatron needs a number")
 def _capability(stock: Callable[..., Any], device: Any = None) -> Any:
     return stock(device) or _CAPABILITY
 
 
+@FEATURE.wraps("torch.cuda:get_device_properties", "Megatron needs a number")
 def _properties(stock: Callable[..., Any], device: Any = None) -> Any:
     return _WithCapability(stock(device))
 
 
+@FEATURE.wraps("torch.distributed:all_reduce", "HCCL cannot reduce float64")
 def _all_reduce(
     stock: Callable[..., Any],
     tensor: torch.Tensor,
@@ -56,16 +60,6 @@ def _all_reduce(
     return stock(tensor, op, group, async_op)
 
 
-FEATURE = Feature(
-    "Megatron on an NPU without MindSpeed",
-    [
-        Patch("torch.cuda:get_device_capability", around(_capability), "Megatron needs a number"),
-        Patch("torch.cuda:get_device_properties", around(_properties), "Megatron needs a number"),
-        Patch("torch.distributed:all_reduce", around(_all_reduce), "HCCL cannot reduce float64"),
-        Patch(
-            "megatron.training.dist_signal_handler:get_device",
-            put(lambda local_rank=None: devices.transfer_device()),
-            "it does not know HCCL",
-        ),
-    ],
-)
+@FEATURE.wraps("megatron.training.dist_signal_handler:get_device", "it does not know HCCL")
+def _signal_device(stock: Any, local_rank: int | None = None) -> torch.device:
+    return devices.transfer_device()

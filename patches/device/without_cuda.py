@@ -11,9 +11,13 @@ from typing import Any
 import torch
 
 from mc2.core.origin import caller, is_megatrons
-from mc2.core.patching import Feature, Patch, around, put
+from mc2.core.patching import Feature, Patch
 
 from .. import mindspeed
+
+_FP8_REPAIR = "megatron.training.checkpointing:fix_fp8_params_lose_precision_when_loading_dist_ckpt"
+_ROUTERS_GEMM = "megatron.core.transformer.moe.moe_utils:te_general_gemm"
+FEATURE = Feature("Megatron without CUDA")
 
 
 def apply() -> None:
@@ -33,6 +37,7 @@ def _with_cudas_names(stock: Callable[..., Any]) -> Callable[..., Any]:
     return type_
 
 
+@FEATURE.wraps("megatron.training.arguments:validate_args", "its defaults need Apex or TransformerEngine")
 def _without_cuda_kernels(validate: Callable[..., Any], args: Any, *rest: Any, **options: Any) -> Any:
     from megatron.core.tensor_parallel import layers
 
@@ -42,52 +47,26 @@ def _without_cuda_kernels(validate: Callable[..., Any], args: Any, *rest: Any, *
     return validate(args, *rest, **options)
 
 
+@FEATURE.wraps("megatron.core.optimizer.distrib_optimizer:quantize_param_shard", "0.12 calls it for no parameters")
 def _cast_unless_empty(cast: Callable[..., Any], parameters: list[Any], *args: Any, **kwargs: Any) -> Any:
     return cast(parameters, *args, **kwargs) if parameters else None
 
 
-def _skipped(stock: Any) -> Callable[..., None]:
-    return lambda *args, **kwargs: None
+@FEATURE.wraps("megatron.core.tensor_parallel.random:_set_cuda_rng_state", "it needs CUDA's generators")
+def _set_rng_state(stock: Any, new_state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    torch.cuda.set_rng_state(new_state)  # torch_npu leaves torch.cuda.default_generators empty before its release 26.1
 
 
-FEATURE = Feature(
-    "Megatron without CUDA",
-    [
-        Patch("torch:Tensor.type", _with_cudas_names, "Megatron's optimizers look for torch.cuda.FloatTensor"),
-        *(Patch(f"torch.cuda.nvtx:range_{end}", _skipped, "it raises without CUDA") for end in ("push", "pop")),
-        Patch(
-            "megatron.training.arguments:validate_args",
-            around(_without_cuda_kernels),
-            "turns off the default kernels that are Apex's or TransformerEngine's",
-        ),
-        Patch(
-            "megatron.core.tensor_parallel.random:_set_cuda_rng_state",
-            put(lambda new_state, *args, **kwargs: torch.cuda.set_rng_state(new_state)),
-            "it reads torch.cuda.default_generators, which torch_npu leaves empty before its release 26.1",
-        ),
-        Patch(
-            "megatron.core.transformer.moe.moe_utils:te_general_gemm",
-            lambda stock: stock,
-            "the router of 0.16 reads it even without TransformerEngine",
-            adds=True,
-        ),
-        Patch(
-            "megatron.core.optimizer.distrib_optimizer:quantize_param_shard",
-            around(_cast_unless_empty),
-            "0.12 asks TransformerEngine to cast its FP8 parameters even if there are none",
-        ),
-        Patch(
-            "megatron.training.checkpointing:fix_fp8_params_lose_precision_when_loading_dist_ckpt",
-            _skipped,
-            "it imports TransformerEngine before every load",
-            before="0.14",
-        ),
-        Patch("megatron.legacy.fused_kernels:load", _skipped, "it would run nvcc", before="0.17"),
-        Patch(
-            "megatron.training.kernel_warmup:warmup_training_kernels",
-            _skipped,
-            "nothing is compiled, and it empties a cache of pinned memory that a CPU does not have",
-            since="0.20",
-        ),
-    ],
-)
+@FEATURE.wraps("torch.cuda.nvtx:range_push", "it raises without CUDA")
+@FEATURE.wraps("torch.cuda.nvtx:range_pop", "it raises without CUDA")
+@FEATURE.wraps(_FP8_REPAIR, "it imports TransformerEngine before every load", before="0.14")
+@FEATURE.wraps("megatron.legacy.fused_kernels:load", "it would run nvcc", before="0.17")
+@FEATURE.wraps("megatron.training.kernel_warmup:warmup_training_kernels", "it needs pinned memory", since="0.20")
+def _skip(stock: Any, *args: Any, **kwargs: Any) -> None:
+    return None
+
+
+FEATURE.patches += [
+    Patch("torch:Tensor.type", _with_cudas_names, "Megatron's optimizers look for torch.cuda.FloatTensor"),
+    Patch(_ROUTERS_GEMM, lambda stock: stock, "0.16 reads it even without TransformerEngine", adds=True),
+]

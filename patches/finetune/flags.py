@@ -7,10 +7,12 @@ from typing import Any
 from mc2.core.arguments import settings_from
 from mc2.core.config import current_settings, turbo_config
 from mc2.core.errors import Mc2RuntimeError
-from mc2.core.patching import Feature, Patch, around
+from mc2.core.patching import Feature
 from mc2.core.validation import validate
 
 from . import hf, loading, lora, model
+
+FEATURE = Feature("a Hugging Face model's flags", asked_by=["hf_model"])
 
 
 def checked_settings(given: dict[str, Any], use_mc2: bool) -> dict[str, Any]:
@@ -64,17 +66,7 @@ def follow_parser(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return parser
 
 
+@FEATURE.wraps("megatron.training.arguments:parse_args", "fills in the architecture", everywhere=True)
 def _parse_args(stock: Callable[..., Any], extra_args_provider: Any = None, *args: Any, **kwargs: Any) -> Any:
     extend = extra_args_provider or (lambda parser: parser)
     return stock(lambda parser: follow_parser(extend(parser)), *args, **kwargs)
-
-
-FEATURE = Feature(
-    "a Hugging Face model's flags",
-    [
-        Patch(
-            "megatron.training.arguments:parse_args", around(_parse_args), "fills in the architecture", everywhere=True
-        )
-    ],
-    asked_by=["hf_model"],
-)

@@ -10,7 +10,7 @@ from typing import Any
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2RuntimeError, Mc2ValueError
 from mc2.core.log import say_once
-from mc2.core.patching import Feature, Patch, around, replace
+from mc2.core.patching import Feature, replace
 from mc2.layers.quantization import in_full_precision
 from mc2.lora import base_check
 from mc2.lora.model_tensors import FACTORS, model_tensors
@@ -21,19 +21,21 @@ from .lora import job_options
 from .saving import RECORD, VERSION, Record, base_flag, chunks, editing_state, is_base_folder, leave_base_out
 
 _fitters: list[Callable[[str, dict[str, Any], str, bool], None]] = []
+FEATURE = Feature("resuming a LoRA job", asked_by=["lora_rank"])
+SHARDED = Feature("explaining a distributed checkpoint", asked_by=["lora_rank"])
 
 
 class _BaseComesFirst(Exception):
     """Its arguments are the path and the record of a checkpoint that can only be read on top of the base."""
 
 
+@FEATURE.wraps("megatron.training.training:load_checkpoint", "loads the base first", everywhere=True)
 def _load_checkpoint(load: Callable[..., Any], ddp_model: Any, *args: Any, **kwargs: Any) -> Any:
     from megatron.training import get_args
 
     result = _load_on_its_base(functools.partial(load, ddp_model), ddp_model, args, kwargs)
-    if hasattr(
-        sys.modules["megatron.training.training"], "get_train_state"
-    ):  # newer releases no longer keep the step among the arguments
+    # Newer releases no longer keep the step among the arguments.
+    if hasattr(sys.modules["megatron.training.training"], "get_train_state"):
         get_args().iteration = result[0]
     return result
 
@@ -47,15 +49,13 @@ def _load_on_its_base(load: Callable[..., Any], model: Any, args: Any, kwargs: A
         return _load_one(resume, model, has_base=was_filled)
     except _BaseComesFirst as first:
         missing = f"{first.args[0]} holds no base weights. It was trained on {first.args[1].base}"
-    if not checkpointing.checkpoint_exists(job.pretrained_checkpoint):
-        found = (
-            f"there is no checkpoint in {job.pretrained_checkpoint}" if job.pretrained_checkpoint else "none is named"
-        )
+    if not checkpointing.checkpoint_exists(base := job.pretrained_checkpoint):
+        found = f"there is no checkpoint in {base}" if base else "none is named"
         raise Mc2ValueError(f"{missing}, and {found}. Give that base.")
     with ExitStack() as stack:
         # Newer releases copy the arguments into a config, and read that.
         options = checkpointing.get_run_config().checkpoint if hasattr(checkpointing, "get_run_config") else job
-        for name, value in {"load": job.pretrained_checkpoint, "finetune": True, "ckpt_step": None}.items():
+        for name, value in {"load": base, "finetune": True, "ckpt_step": None}.items():
             replace(stack, options, name, value)
         try:
             _load_one(lambda: load(None, None), model, has_base=False)
@@ -105,6 +105,7 @@ def _load_one(load: Callable[[], Any], model: Any, has_base: bool) -> Any:
     return result
 
 
+@FEATURE.wraps("megatron.training.checkpointing:_load_base_checkpoint", "fits the model to it", everywhere=True)
 def _read(read: Callable[..., Any], load_dir: str, *args: Any, **kwargs: Any) -> Any:
     state, path, *_ = found = read(load_dir, *args, **kwargs)
     for fit in _fitters if state is not None else ():
@@ -170,6 +171,7 @@ def _put_base_back(state: dict[str, Any], model: Any) -> None:
         state[key] = chunk.state_dict() | state.pop(f"{RECORD}_{key}", {})
 
 
+@SHARDED.wraps("megatron.core.dist_checkpointing:load", "compares the adapters and the precision")
 def _load_sharded(
     load: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -188,6 +190,7 @@ def _load_sharded(
     return state
 
 
+@FEATURE.wraps("megatron.training.checkpointing:check_checkpoint_args", "compares the alpha")
 def _check_resumed_arguments(check: Callable[..., Any], checkpoint_args: Any, *args: Any, **kwargs: Any) -> Any:
     """``--ckpt-format torch``, which MindSpeed-LLM uses, never reaches ``dist_checkpointing.load``."""
     _require_same_alpha(checkpoint_args, "the checkpoint")
@@ -195,34 +198,6 @@ def _check_resumed_arguments(check: Callable[..., Any], checkpoint_args: Any, *a
 
 
 def _require_same_alpha(stored_args: Any, source: str) -> None:
-    if (options := job_options()) and (
-        alpha := getattr(stored_args, "mc2_trained_alpha", options.alpha)
-    ) != options.alpha:
+    options, alpha = job_options(), getattr(stored_args, "mc2_trained_alpha", None)
+    if options and alpha not in (None, options.alpha):
         raise Mc2RuntimeError(f"{source} was trained with --mc2-lora-alpha {alpha}, not {options.alpha}. Give that.")
-
-
-SHARDED = Feature(
-    "explaining a distributed checkpoint",
-    [Patch("megatron.core.dist_checkpointing:load", around(_load_sharded), "compares the adapters and the precision")],
-    asked_by=["lora_rank"],
-)
-_CHECKPOINTING = "megatron.training.checkpointing"
-FEATURE = Feature(
-    "resuming a LoRA job",
-    [
-        Patch(
-            "megatron.training.training:load_checkpoint",
-            around(_load_checkpoint),
-            "loads the base first",
-            everywhere=True,
-        ),
-        Patch(
-            f"{_CHECKPOINTING}:_load_base_checkpoint",
-            around(_read),
-            "fits the model to the checkpoint",
-            everywhere=True,
-        ),
-        Patch(f"{_CHECKPOINTING}:check_checkpoint_args", around(_check_resumed_arguments), "compares the alpha"),
-    ],
-    asked_by=["lora_rank"],
-)

@@ -13,7 +13,7 @@ from mc2.core.config import current_settings
 from mc2.core.errors import Mc2RuntimeError, Mc2ValueError, reason_of
 from mc2.core.files import user_path
 from mc2.core.log import global_rank, say_once, warn_once
-from mc2.core.patching import BEFORE_A_STEP, Feature, Hook, Patch, around
+from mc2.core.patching import BEFORE_A_STEP, Feature
 from mc2.hf import from_peft, to_peft
 from mc2.hf.checkpoint import Checkpoint
 from mc2.hf.names import in_local_spec
@@ -26,6 +26,7 @@ from . import hf, older_jobs
 
 _unchecked: list[list[str]] = []  # the layers' names, for each chunk of a pipeline that is being built
 _has_run: set[str] = set()  # among Megatron-LM's functions
+FEATURE = Feature("LoRA by flags", asked_by=["lora_rank"])
 
 
 def job_options() -> Options | None:
@@ -98,6 +99,7 @@ def adapt(model: Any) -> None:
     say_once(f"LoRA of rank {options.rank} on {', '.join(options.targets)}: the base is frozen.")
 
 
+@FEATURE.wraps("megatron.core.optimizer.optimizer:MegatronOptimizer.__init__", "checks the targets of all stages")
 def _check_targets(build: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """By the time of the optimizer, every stage has built all its chunks."""
     if _unchecked and (options := job_options()):
@@ -106,6 +108,7 @@ def _check_targets(build: Callable[..., None], *args: Any, **kwargs: Any) -> Non
     build(*args, **kwargs)
 
 
+@FEATURE.wraps("megatron.training.training:setup_model_and_optimizer", "loads the starting adapter", everywhere=True)
 def _set_up(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _has_run.add("setup_model_and_optimizer")
     if job_options():
@@ -133,6 +136,8 @@ def _start_from_adapter(model: Any) -> None:
     say_once(f"the adapters start from {path}.")
 
 
+@FEATURE.wraps("megatron.training.training:train", "saves the adapter when training ends")
+@FEATURE.wraps("mindspeed_llm.training.training:train", "saves the adapter when training ends")
 def _train(train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Refuse now what would fail at the first save, and save the final adapter even if no checkpoint follows."""
     from megatron.training import get_args
@@ -161,6 +166,7 @@ def _train(train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+@FEATURE.hooks(BEFORE_A_STEP, "stops a job that would not load or save its adapter")
 def _refuse_another_loop(*_: Any) -> None:
     """Two of the flags act in functions of Megatron-LM that a script may never call."""
     if current_settings().lora_load is not None and "setup_model_and_optimizer" not in _has_run:
@@ -175,23 +181,3 @@ def _refuse_another_loop(*_: Any) -> None:
     if not getattr(job, "save", None):
         raise Mc2RuntimeError(f"{problem}. Call mc2.lora.save in it, in place of the flag.")
     warn_once(f"{problem}. It writes the adapter only when the script calls Megatron-LM's save_checkpoint.")
-
-
-_TRAINING = "megatron.training.training"
-FEATURE = Feature(
-    "LoRA by flags",
-    [
-        Patch(
-            "megatron.core.optimizer.optimizer:MegatronOptimizer.__init__",
-            around(_check_targets),
-            "checks the targets of all stages",
-        ),
-        Patch(f"{_TRAINING}:setup_model_and_optimizer", around(_set_up), "loads the starting adapter", everywhere=True),
-        *(
-            Patch(f"{module}:train", around(_train), "saves the adapter when training ends")
-            for module in (_TRAINING, "mindspeed_llm.training.training")
-        ),
-        Hook(BEFORE_A_STEP, _refuse_another_loop, "stops a job that would not load or save its adapter"),
-    ],
-    asked_by=["lora_rank"],
-)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mc2.core.arguments import flag_of
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2RuntimeError, Mc2ValueError
-from mc2.core.patching import BEFORE_A_STEP, Feature, Hook, Patch, around
+from mc2.core.patching import BEFORE_A_STEP, Feature
 from mc2.layers.experts.expert_linears import ExpertLinear
 from mc2.layers.model_layers import parallel_linears
 from mc2.layers.quantization import quantize
@@ -20,12 +20,9 @@ from mc2.lora.injection import adapters_of
 
 from . import hf, loading, lora, saving
 
-_MODELS = {
-    "megatron.core.models.gpt.gpt_model": "GPTModel",
-    "megatron.core.models.bert.bert_model": "BertModel",
-    "megatron.core.models.T5.t5_model": "T5Model",
-}
 FOR_MEGATRON_LM = ("quantize", "lora_load", "lora_checkpoints", "lora_save")  # they act in its loading and saving
+_WHY = "fills, adapts and quantizes it"
+FEATURE = Feature("preparing the model", asked_by=["lora_rank", "hf_model"])
 
 
 class _Prepared(NamedTuple):
@@ -42,7 +39,11 @@ def is_asked() -> bool:
     return current_settings().lora_rank is not None or current_settings().hf_model is not None
 
 
+@FEATURE.wraps("megatron.core.models.gpt.gpt_model:GPTModel.__init__", _WHY, everywhere=True)
+@FEATURE.wraps("megatron.core.models.bert.bert_model:BertModel.__init__", _WHY, everywhere=True)
+@FEATURE.wraps("megatron.core.models.T5.t5_model:T5Model.__init__", _WHY, everywhere=True)
 def _init(build: Callable[..., None], model: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Of every subclass too: MindSpeed-LLM's GPTModel skips its base's."""
     is_outermost = "mc2_in_init" not in vars(model)
     vars(model)["mc2_in_init"] = True
     build(model, *args, **kwargs)
@@ -98,6 +99,7 @@ def _check_script() -> None:
     saving.check_arguments()
 
 
+@FEATURE.hooks(BEFORE_A_STEP, "stops a job whose model the flags did not reach")
 def _refuse_an_unprepared_model(*_: Any) -> None:
     if not saving.FEATURE.is_applied:  # no model has been prepared
         if current_settings().hf_model is not None:
@@ -107,7 +109,7 @@ def _refuse_an_unprepared_model(*_: Any) -> None:
             )
         if current_settings().lora_rank is not None:
             raise Mc2RuntimeError(
-                f"--mc2-lora-rank adapts megatron.core's {', '.join(_MODELS.values())}, and the script built none "
+                "--mc2-lora-rank adapts megatron.core's GPTModel, BertModel, T5Model, and the script built none "
                 "of them. Call mc2.lora.inject on its model in place of the flag."
             )
     for model in list(_prepared):
@@ -118,17 +120,3 @@ def _refuse_an_unprepared_model(*_: Any) -> None:
                 f"the script replaced {name} after it had built the model, so mc2's flags did not reach that "
                 "layer. Build it in the model's __init__, or call mc2.lora.inject afterwards in place of the flags."
             )
-
-
-FEATURE = Feature(
-    "preparing the model",
-    [
-        # In every subclass too: MindSpeed-LLM's GPTModel skips its base's __init__.
-        *(
-            Patch(f"{module}:{name}.__init__", around(_init), "fills, adapts and quantizes it", everywhere=True)
-            for module, name in _MODELS.items()
-        ),
-        Hook(BEFORE_A_STEP, _refuse_an_unprepared_model, "stops a job whose model the flags did not reach"),
-    ],
-    asked_by=["lora_rank", "hf_model"],
-)

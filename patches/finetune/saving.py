@@ -10,7 +10,7 @@ from typing import Any
 import mc2.lora
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2ValueError
-from mc2.core.patching import Feature, Patch, around
+from mc2.core.patching import Feature
 from mc2.lora import base_check
 from mc2.lora.model_tensors import FACTORS, model_tensors
 from mc2.lora.ranks import from_all
@@ -19,6 +19,8 @@ VERSION = 1
 RECORD = "mc2"
 # Megatron forgives missing weights. With this in their place it fails, and does not train on a random base.
 _NO_MODEL = "This checkpoint holds only what a LoRA job trained. Load it with that job's --mc2-* flags."
+_editors: list[Callable[[dict[str, Any]], None]] = []
+FEATURE = Feature("saving a LoRA job", asked_by=["lora_save", "lora_checkpoints", "quantize"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +33,6 @@ class Record:
     vocabulary: int = 0
     checksums: dict[str, int] = dataclasses.field(default_factory=dict)
     also_trained: list[str] = dataclasses.field(default_factory=list)
-
-
-_editors: list[Callable[[dict[str, Any]], None]] = []
 
 
 def check_arguments() -> None:
@@ -84,6 +83,7 @@ def is_base_folder(folder: str | None) -> bool:
     return bool(base and folder and os.path.realpath(base) == os.path.realpath(folder))
 
 
+@FEATURE.wraps("megatron.training.training:save_checkpoint", "adds the record and the adapter file", everywhere=True)
 def _save(save: Callable[..., Any], iteration: int, model: Any, *args: Any, **kwargs: Any) -> Any:
     record, settings = _record_of(model) if _has_record() else None, current_settings()
 
@@ -122,6 +122,7 @@ def editing_state(edit: Callable[[dict[str, Any]], None]) -> Iterator[None]:
         _editors.pop()
 
 
+@FEATURE.wraps("megatron.training.checkpointing:generate_state_dict", "leaves the base out", everywhere=True)
 def _generate(generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     state = generate(*args, **kwargs)
     for edit in _editors:
@@ -143,23 +144,3 @@ def leave_base_out(state: dict[str, Any], model: Any) -> None:
     for key, _, frozen in chunks(model):
         state[f"{RECORD}_{key}"] = {name: entry for name, entry in state[key].items() if name not in frozen}
         state[key] = _NO_MODEL
-
-
-FEATURE = Feature(
-    "saving a LoRA job",
-    [
-        Patch(
-            "megatron.training.training:save_checkpoint",
-            around(_save),
-            "adds the record and the adapter file",
-            everywhere=True,
-        ),
-        Patch(
-            "megatron.training.checkpointing:generate_state_dict",
-            around(_generate),
-            "leaves the base out",
-            everywhere=True,
-        ),
-    ],
-    asked_by=["lora_save", "lora_checkpoints", "quantize"],
-)

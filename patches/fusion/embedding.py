@@ -14,7 +14,7 @@ from mc2.core.call import ALL_REDUCE, GATHER, SCATTER, ParallelContext
 from mc2.core.config import current_settings
 from mc2.core.modules import call_as, copy_with, is_watched
 from mc2.core.origin import defining_module, replaced_by
-from mc2.core.patching import REGISTER_MODULE, Feature, Hook, Patch, around
+from mc2.core.patching import REGISTER_MODULE, Feature
 from mc2.layers.hosts import megatron
 from mc2.layers.hosts import megatron_rules as rules
 from mc2.ops.fallback import Refusal, fused_or_stock
@@ -25,8 +25,10 @@ _HOLDER = "megatron.core.models.common.embeddings.language_model_embedding"
 # MindSpeed-LLM's may also normalise and scale the result, and then keeps the call.
 _LLM = "mindspeed_llm.core.tensor_parallel.layers"
 _KNOWN_MODULES = ("mindspeed.core.tensor_parallel.vocab_parallel.adaptor", _LLM)
+FEATURE = Feature("fusing the embedding")
 
 
+@FEATURE.wraps(f"{rules.LAYERS}:VocabParallelEmbedding.forward", "overlaps the lookup and its scatter")
 def _forward(stock: Callable[..., Tensor], layer: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not _has_a_transfer_to_hide(layer):
         return stock(layer, *args, **kwargs)
@@ -39,6 +41,7 @@ def _forward(stock: Callable[..., Tensor], layer: Any, *args: Any, **kwargs: Any
     return fused_or_stock(lambda: _fused(layer, ids), lambda: stock(layer, *args, **kwargs), refusal)
 
 
+@FEATURE.wraps(f"{_HOLDER}:LanguageModelEmbedding.forward", "adds learned positions after the scatter")
 def _with_positions(
     stock: Callable[..., Tensor], module: Any, input_ids: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -57,6 +60,7 @@ def _with_positions(
     return stock(module, input_ids, position_ids, *args, **kwargs)
 
 
+@FEATURE.hooks(REGISTER_MODULE, "gives the embedding its model's config")
 def _note_config(parent: Any, name: str, layer: Any) -> None:
     if hasattr(layer, "vocab_start_index"):  # older releases do not keep the config on the embedding
         vars(layer)["mc2_config"] = getattr(parent, "config", None)
@@ -100,15 +104,3 @@ def _fused(layer: Any, ids: Tensor, added: Tensor | None = None) -> Tensor:
 
 def _group(layer: Any) -> Any:
     return vars(layer).get("tp_group") or megatron.global_group(is_expert=False)
-
-
-FEATURE = Feature(
-    "fusing the embedding",
-    [
-        Patch(
-            f"{rules.LAYERS}:VocabParallelEmbedding.forward", around(_forward), "overlaps the lookup and its scatter"
-        ),
-        Patch(f"{_HOLDER}:LanguageModelEmbedding.forward", around(_with_positions), "adds positions after the scatter"),
-        Hook(REGISTER_MODULE, _note_config, "gives the embedding its model's config"),
-    ],
-)

@@ -17,7 +17,7 @@ from mc2.core.call import ParallelContext
 from mc2.core.config import current_settings
 from mc2.core.modules import with_forward
 from mc2.core.origin import defining_module, names_read, replaced_by
-from mc2.core.patching import Feature, Patch, around
+from mc2.core.patching import Feature
 from mc2.layers.hosts import describe, megatron
 from mc2.layers.hosts import megatron_rules as rules
 from mc2.layers.run import NO_ADDONS, addons_of
@@ -33,6 +33,7 @@ _NOT_MEGATRONS = "the model's forward is not that of Megatron's GPTModel, and ma
 _SAME_ENTROPY = ("mindspeed.core.tensor_parallel.cross_entropy", "mindspeed_llm.core.tensor_parallel.cross_entropy")
 # A forward pre-hook still runs, and Megatron's DDP needs its own to.
 _HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+FEATURE = Feature("the fused loss", asked_by=["fused_loss"])
 
 
 class LogitsLeftOutByFusedLoss(NamedTuple):
@@ -52,6 +53,8 @@ def _is_on() -> bool:
     return current_settings().fused_loss and state.enabled
 
 
+@FEATURE.wraps(f"{_GPT}:GPTModel.forward", "has the output layer pass on its operands", before="0.13")
+@FEATURE.wraps(f"{_GPT}:GPTModel._postprocess", "has the output layer pass on its operands", since="0.13")
 def _call_output_layer(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """``stock`` is the model's method that calls the output layer, and then the loss."""
     if _is_on() and model.post_process and defining_module(stock) == _GPT:
@@ -87,6 +90,7 @@ def _output_layer(
     return fused_or_stock(operands, lambda: stock(x, *args, **kwargs), _refusal(reason, model, x) if reason else None)
 
 
+@FEATURE.wraps(f"{_LANGUAGE}:LanguageModule.{_LOSS}", "computes the loss from those operands")
 def _loss(stock: Callable[..., Any], model: Any, labels: Tensor, logits: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(logits, LogitsLeftOutByFusedLoss):
         return _fused(labels, logits)
@@ -167,15 +171,3 @@ def _why_matmul_is_megatrons(layer: Any, x: Tensor, weight: Any, given: dict[str
     deferred = layer.grad_output_buffer if layer.config.defer_embedding_wgrad_compute else None
     options = {"input": x, "weight": weight, "bias": None, "allreduce_dgrad": False, "grad_output_buffer": deferred}
     return rules.column_refusal(layer, matmul, options)
-
-
-_WHY = "has the output layer pass on its operands"
-FEATURE = Feature(
-    "the fused loss",
-    [
-        Patch(f"{_GPT}:GPTModel.forward", around(_call_output_layer), _WHY, before="0.13"),
-        Patch(f"{_GPT}:GPTModel._postprocess", around(_call_output_layer), _WHY, since="0.13"),
-        Patch(f"{_LANGUAGE}:LanguageModule.{_LOSS}", around(_loss), "computes the loss from those operands"),
-    ],
-    asked_by=["fused_loss"],
-)

@@ -17,15 +17,20 @@ from mc2.core.call import COMBINE, DISPATCH
 from mc2.core.config import Settings, current_settings
 from mc2.core.log import warn_once
 from mc2.core.modules import copy_with, with_forward
-from mc2.core.patching import Feature, Patch, around
+from mc2.core.patching import Feature
 from mc2.layers import fp8_rules
 from mc2.layers.experts import expert_linears, grouped
 from mc2.moe import routed, rules
 from mc2.moe.experts import Experts
 from mc2.ops.fallback import Refusal, fused_or_stock
 
+FEATURE = Feature("the MoE overlap")
 
+
+@FEATURE.wraps("megatron.core.transformer.moe.moe_layer:BaseMoELayer.__call__", "hides the all-to-alls")
+@torch.compiler.disable
 def _call(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """At the call, because MindSpeed replaces MoELayer and its forward, and may do so again after enable()."""
     call, settings = functools.partial(stock, layer, *args, **kwargs), current_settings()
     if not state.enabled:
         return call()
@@ -131,16 +136,3 @@ class _PassingThrough:
         return out
 
     combine_preprocess = combine_postprocess = token_combine
-
-
-FEATURE = Feature(
-    "the MoE overlap",
-    [
-        # At the call, because MindSpeed replaces MoELayer and its forward, and may do so again after enable().
-        Patch(
-            "megatron.core.transformer.moe.moe_layer:BaseMoELayer.__call__",
-            around(torch.compiler.disable(_call)),
-            "hides the all-to-alls behind the experts",
-        )
-    ],
-)

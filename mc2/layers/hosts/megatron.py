@@ -171,19 +171,9 @@ def global_group(is_expert: bool) -> Any:
     return get(check_initialized=False)
 
 
+_COLUMN, _ROW = f"{rules.LAYERS}:ColumnParallelLinear", f"{rules.LAYERS}:RowParallelLinear"
 PATCHES = [
-    *(
-        Patch(
-            f"{rules.LAYERS}:{name}.{_MATMUL}",
-            lambda stock: _matmul_entry(lambda: stock),
-            "leads the matmul to mc2",
-            adds=True,
-        )
-        for name in ("ColumnParallelLinear", "RowParallelLinear")
-    ),
-    Patch(
-        f"{rules.LAYERS}:RowParallelLinear.forward",
-        lambda stock: _row_entry(lambda: stock),
-        "fuses the matmul with its scatter",
-    ),
+    Patch(f"{_COLUMN}.{_MATMUL}", lambda stock: _matmul_entry(lambda: stock), "fuses it with its gather", adds=True),
+    Patch(f"{_ROW}.{_MATMUL}", lambda stock: _matmul_entry(lambda: stock), "applies its add-ons", adds=True),
+    Patch(f"{_ROW}.forward", lambda stock: _row_entry(lambda: stock), "fuses the matmul with its scatter"),
 ]
