@@ -68,6 +68,7 @@ def main():
             "Megatron's row layer, whole": partial(row, x),
         }
         calls["all_gather_matmul"]()  # the group's first call is a vote
+        torch.optim.SGD([x]).step()  # until a first step, mc2 also watches for bypassed linears
         if dist.get_rank() == 0:
             print_microseconds(calls)
         dist.barrier()

@@ -57,7 +57,7 @@ def casts(module: Any) -> bool:
 
 
 def covers(layer: Any) -> bool:
-    if layer is None or not casts(layer) or layer.weight is None:
+    if current_settings().precision != "fp8" or layer is None or not casts(layer) or layer.weight is None:
         return False
     refuse_megatrons_fp8(layer.config)
     return True

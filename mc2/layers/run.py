@@ -19,7 +19,7 @@ from mc2.core.call import GATHER, REFERENCE, SCATTER, ParallelContext
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2ValueError
 from mc2.layers import fp8_rules
-from mc2.ops.fallback import Refusal, fused_or_stock
+from mc2.ops.fallback import Refusal, fall_back, fuses
 
 
 class NothingToHide(str):
@@ -86,13 +86,12 @@ def run(
             adapter = None  # a slice of the weight, or another one
     if precision is None and (refusal is None or isinstance(refusal, NothingToHide)) and fp8_rules.covers(module):
         precision = FP8
-    fused = partial(_fused, call, x, weight, bias, precision, update or adapter)
-    if stock is None or precision is not None:
-        return fused_or_stock(fused, None, None)
+    if stock is None or precision is not None or fuses(refusal):  # stock cannot take a weight in eight bits
+        return _fused(call, x, weight, bias, precision, update or adapter)
     stock = partial(_stock, call, x, stock, adapter)
-    if refusal is not None and _left_to_stock.get() is not None:  # the layer that made this call has been counted
+    if refusal is None or _left_to_stock.get() is not None:  # mc2 is off, or the calling layer has been counted
         return stock()
-    return fused_or_stock(fused, stock, None if refusal is None else _refusal(call, x, weight, False))
+    return fall_back(stock, _refusal(call, x, weight, False))
 
 
 def _fused(

@@ -41,10 +41,12 @@ class Refusal(NamedTuple):
         return SharedCall(op or "", shards, k, n, self.like.dtype, self.like.device, group, **facts)  # type: ignore[arg-type]
 
 
-def fused_or_stock(fused: Callable[[], Result], stock: Callable[[], Result] | None, refusal: Refusal | None) -> Result:
-    """``stock`` is the package's own code, or None if that cannot take the call, as with a weight in eight bits."""
-    if stock is None or (refusal is None and state.enabled):
-        return fused()
+def fuses(refusal: Refusal | str | None) -> bool:
+    return refusal is None and state.enabled
+
+
+def fall_back(stock: Callable[[], Result], refusal: Refusal | None) -> Result:
+    """Run the package's own code, and report why."""
     if refusal is None or not state.enabled:
         return stock()
     _agree(refusal)

@@ -17,7 +17,7 @@ from mc2.core.origin import defining_module, replaced_by
 from mc2.core.patching import REGISTER_MODULE, Feature
 from mc2.layers.hosts import megatron
 from mc2.layers.hosts import megatron_rules as rules
-from mc2.ops.fallback import Refusal, fused_or_stock
+from mc2.ops.fallback import Refusal, fall_back, fuses
 
 _NAME = "word_embeddings"  # in the report
 _HOLDER = "megatron.core.models.common.embeddings.language_model_embedding"
@@ -38,7 +38,7 @@ def _forward(stock: Callable[..., Tensor], layer: Any, *args: Any, **kwargs: Any
         forward, backward = (SCATTER, GATHER) if layer.reduce_scatter_embeddings else (ALL_REDUCE, None)
         reason, shape = reason or "every rank needs every token's row", (ids.numel(), width, width)
         refusal = Refusal(reason, _NAME, _group(layer), shape, layer.weight, (forward,), (backward,))
-    return fused_or_stock(lambda: _fused(layer, ids), lambda: stock(layer, *args, **kwargs), refusal)
+    return _fused(layer, ids) if fuses(refusal) else fall_back(lambda: stock(layer, *args, **kwargs), refusal)
 
 
 @FEATURE.wraps(f"{_HOLDER}:LanguageModelEmbedding.forward", "adds learned positions after the scatter")

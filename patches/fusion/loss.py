@@ -22,7 +22,7 @@ from mc2.layers.hosts import describe, megatron
 from mc2.layers.hosts import megatron_rules as rules
 from mc2.layers.run import NO_ADDONS, addons_of
 from mc2.layers.vocabulary import PaddingMask, words_of
-from mc2.ops.fallback import Refusal, fused_or_stock
+from mc2.ops.fallback import Refusal, fall_back, fuses
 
 _GPT = "megatron.core.models.gpt.gpt_model"
 _LANGUAGE = "megatron.core.models.common.language_module.language_module"
@@ -79,15 +79,13 @@ def _output_layer(
     layer = model.output_layer
     weight: Any = layer.weight if reason is None and kwargs.get("weight") is None else kwargs.get("weight")
     reason = reason or _why_matmul_is_megatrons(layer, x, weight, kwargs)
-
-    def operands() -> tuple[LogitsLeftOutByFusedLoss, None]:
-        call = describe(layer)
-        layout = COLUMN if call.layout is LOCAL else call.layout  # on one rank
-        parallel = ParallelContext(call.group, current_settings(), layer=_NAME)
-        options = LinearOptions(layout, parallel, call.accumulate_main_grad)
-        return LogitsLeftOutByFusedLoss(x, weight, options, words_of(layer)), None
-
-    return fused_or_stock(operands, lambda: stock(x, *args, **kwargs), _refusal(reason, model, x) if reason else None)
+    if not fuses(reason):
+        return fall_back(lambda: stock(x, *args, **kwargs), _refusal(reason, model, x) if reason else None)
+    call = describe(layer)
+    layout = COLUMN if call.layout is LOCAL else call.layout  # on one rank
+    parallel = ParallelContext(call.group, current_settings(), layer=_NAME)
+    options = LinearOptions(layout, parallel, call.accumulate_main_grad)
+    return LogitsLeftOutByFusedLoss(x, weight, options, words_of(layer)), None
 
 
 @FEATURE.wraps(f"{_LANGUAGE}:LanguageModule.{_LOSS}", "computes the loss from those operands")

@@ -22,7 +22,7 @@ from mc2.layers import fp8_rules
 from mc2.layers.experts import expert_linears, grouped
 from mc2.moe import routed, rules
 from mc2.moe.experts import Experts
-from mc2.ops.fallback import Refusal, fused_or_stock
+from mc2.ops.fallback import Refusal, fall_back, fuses
 
 FEATURE = Feature("the MoE overlap")
 
@@ -39,8 +39,9 @@ def _call(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -
     reason = rules.refusal(layer, settings)
     if reason and settings.precision == "fp8":
         _enter_experts(layer.experts)
-    refusal = _refusal(reason, layer, args[0] if args else kwargs["hidden_states"]) if reason else None
-    return fused_or_stock(lambda: _fused(call, layer, settings), call, refusal)
+    if fuses(reason):
+        return _fused(call, layer, settings)
+    return fall_back(call, _refusal(reason or "", layer, args[0] if args else kwargs["hidden_states"]))
 
 
 def _fused(call: Callable[[], Any], layer: Any, settings: Settings) -> Any:

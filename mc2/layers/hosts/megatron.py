@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from mc2.autograd.passes import COLUMN, COLUMN_WHOLE_SEQUENCE, LOCAL, ROW, ROW_WHOLE_SEQUENCE, Layout
 from mc2.core import state
@@ -37,7 +37,7 @@ def is_column(module: Any) -> bool | None:
 
 def describe(layer: Any) -> LayerCall:
     own = vars(layer)
-    group = own.get("tp_group") or global_group(own["is_expert"])
+    group = _group_of(own)
     layout = layout_of(own, group, "input_is_parallel" not in own)
     return LayerCall(layer, layout, group, own["gradient_accumulation_fusion"], None, None, is_inference(layer, layout))
 
@@ -74,29 +74,29 @@ def at_matmul(layer: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs:
     """Stands for one of Megatron's two linear functions. ``layer`` is None if the caller is not known."""
     if not state.enabled and addons_of(layer) is NO_ADDONS:
         return stock(*args, **kwargs)
-    # Under torch.compile the graph breaks here: the choice reads live attributes, and main_grad is a side effect.
-    return (_uncompiled_matmul if is_compiling() else _matmul)(layer, stock, args, kwargs)
-
-
-def _matmul(layer: Any, stock: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    if is_dynamo_compiling():  # the graph breaks here: the choice reads live attributes, and main_grad is a side effect
+        return _uncompiled_matmul(layer, stock, *args, **kwargs)
     options = dict(zip(rules.defaults(stock), args, strict=False), **kwargs) if args else kwargs
-    if not options.keys() >= rules.REQUIRED or (layer is not None and is_running(layer)):
+    try:
+        x, weight, bias, accumulates, all_reduces, gathers = rules.read_required(options)
+    except KeyError:  # Megatron's own function raises the error
         return stock(*args, **kwargs)
-    x, own = options["input"], {} if layer is None else vars(layer)
+    if layer is not None and is_running(layer):
+        return stock(*args, **kwargs)
     if "output_dtype" in options and options["output_dtype"] not in (None, x.dtype) and addons_of(layer).precision:
         raise Mc2ValueError("a quantized layer takes no output_dtype. Leave it unquantized.")
-    group = options.get("tp_group") or own.get("tp_group") or global_group(own.get("is_expert", False))
+    group = options.get("tp_group") or _group_of({} if layer is None else vars(layer))
     refusal: str | None
-    if options["sequence_parallel"] == options["allreduce_dgrad"] or group is None or group.size() == 1:
+    if gathers == all_reduces or group is None or group.size() == 1:
         layout, whole = LOCAL, LOCAL if layer is None else describe(layer).layout
         refusal, exposed = rules.why_local(layer, group, whole in (ROW, ROW_WHOLE_SEQUENCE)), whole.forward
     else:
-        layout = COLUMN if options["sequence_parallel"] else COLUMN_WHOLE_SEQUENCE
+        layout = COLUMN if gathers else COLUMN_WHOLE_SEQUENCE
         refusal, exposed = rules.column_refusal(layer, stock, options), layout.forward
-    if isinstance(refusal, NothingToHide) and fp8_rules.is_on():  # mc2 would compute it all the same
+    if type(refusal) is NothingToHide and fp8_rules.is_on():  # mc2 would compute it all the same
         refusal = rules.matmul_refusal(layer, stock, options) or refusal
-    call = LayerCall(layer, layout, group, options["gradient_accumulation_fusion"], refusal, exposed)
-    return run(call, x, options["weight"], options["bias"], lambda: stock(*args, **kwargs))
+    call = LayerCall(layer, layout, group, accumulates, refusal, exposed)
+    return run(call, x, weight, bias, lambda: stock(*args, **kwargs))
 
 
 def _row(layer: Any, forward: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
@@ -125,7 +125,7 @@ def _row_inside(forward: Any, call: LayerCall, x: Tensor) -> tuple[Tensor, Tenso
     return (out, bias) if layer.skip_bias_add or bias is None else (out + bias, None)
 
 
-_uncompiled_matmul, _uncompiled_row = torch.compiler.disable(_matmul), torch.compiler.disable(_row)
+_uncompiled_matmul, _uncompiled_row = torch.compiler.disable(at_matmul), torch.compiler.disable(_row)
 
 
 class _MatmulProperty(property):
@@ -138,17 +138,19 @@ def _matmul_entry(stock: Lookup) -> property:
     """A property, because Megatron 0.12 assigns its own function to this name in every forward."""
 
     def read(layer: Any) -> Callable[..., Tensor]:
+        if is_dynamo_compiling():  # Dynamo would read the layer's attribute through this again
+            return uncompiled_read(layer)
         if "mc2_matmul" in (own := vars(layer)):
             return own["mc2_matmul"]
         matmul = own.get(_MATMUL) or stock().__get__(layer)
         return matmul if type(matmul) is rules.Entry else rules.Entry(at_matmul, layer, matmul)
 
-    uncompiled_read = torch.compiler.disable(read)  # Dynamo would read the layer's attribute through this again
-    return _MatmulProperty(
-        lambda layer: (uncompiled_read if is_compiling() else read)(layer),
-        lambda layer, value: vars(layer).update({_MATMUL: value}),
-        lambda layer: vars(layer).pop(_MATMUL),
-    )
+    uncompiled_read = torch.compiler.disable(read)
+    return _MatmulProperty(read, lambda layer, value: vars(layer).update({_MATMUL: value}), _forget_matmul)
+
+
+def _forget_matmul(layer: Any) -> None:
+    del vars(layer)[_MATMUL]
 
 
 def _row_entry(stock: Lookup) -> Callable[..., Any]:
@@ -156,12 +158,16 @@ def _row_entry(stock: Lookup) -> Callable[..., Any]:
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) + len(kwargs) == 1 and (state.enabled or addons_of(layer).precision is not None):
             x = args[0] if args else kwargs["input_"]
-            result = (_uncompiled_row if is_compiling() else _row)(layer, stock(), x)
+            result = (_uncompiled_row if is_dynamo_compiling() else _row)(layer, stock(), x)
             if result is not None:
                 return result
         return stock()(layer, *args, **kwargs)
 
     return forward
+
+
+def _group_of(switches: dict[str, Any]) -> Any:
+    return switches.get("tp_group") or global_group(switches.get("is_expert", False))
 
 
 def global_group(is_expert: bool) -> Any:

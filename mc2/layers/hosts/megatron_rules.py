@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from types import MethodType, ModuleType
@@ -33,8 +34,10 @@ _DISPENSABLE = ("mindspeed.core.memory.common", "mindspeed.core.transformer.moe.
 # ms-swift wraps the trainable function in one that sends a frozen weight to the other, as mc2 would.
 _CHOOSES_BY_WEIGHT = "swift.model.npu_patch.mindspeed"
 
-REQUIRED = {"input", "weight", "bias", "gradient_accumulation_fusion", "allreduce_dgrad", "sequence_parallel"}
-_KNOWN_OPTIONS = REQUIRED | {"tp_group", "grad_output_buffer", "wgrad_deferral_limit", "async_grad_allreduce"}
+_PLAIN_TENSORS = (torch.nn.Parameter, Tensor)
+_REQUIRED = ("input", "weight", "bias", "gradient_accumulation_fusion", "allreduce_dgrad", "sequence_parallel")
+read_required = operator.itemgetter(*_REQUIRED)
+_KNOWN_OPTIONS = {*_REQUIRED, "tp_group", "grad_output_buffer", "wgrad_deferral_limit", "async_grad_allreduce"}
 
 # What RowParallelLinear.forward reads from its layer, its config and its module in the releases that mc2 knows.
 _REQUIRED_OF_ROW = frozenset(("weight", "bias", "skip_bias_add", "sequence_parallel", "explicit_expert_comm"))
@@ -57,7 +60,7 @@ def require_known_internals(layers: ModuleType) -> None:
         for name in (TRAINABLE, FROZEN):
             parameters = inspect.signature(getattr(layers, name)).parameters
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-                missing += [f"{name}({argument})" for argument in sorted(REQUIRED - parameters.keys())]
+                missing += [f"{name}({argument})" for argument in sorted(_REQUIRED - parameters.keys())]
         read = _names_read(classes()[1].forward) or _REQUIRED_OF_ROW
         missing += [f"RowParallelLinear.{name}" for name in sorted(_REQUIRED_OF_ROW - read)]
     if missing:
@@ -90,17 +93,15 @@ def _why_local(layer: Any, group: ProcessGroup | None, is_refused_row: bool) -> 
 
 
 def column_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, Any]) -> str | None:
-    """``options`` holds the arguments of one of Megatron's two linear functions."""
-    if options["allreduce_dgrad"] and options["weight"].requires_grad:
-        return ALREADY_HIDDEN
-    return matmul_refusal(layer, stock, options)
+    is_hidden = options["allreduce_dgrad"] and options["weight"].requires_grad
+    return ALREADY_HIDDEN if is_hidden else matmul_refusal(layer, stock, options)
 
 
 def matmul_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, Any]) -> str | None:
-    """What the function would do that mc2's linear would not."""
+    """What one of Megatron's two linear functions would do with these arguments that mc2's linear would not."""
     if options.get("grad_output_buffer") is not None:
         return "the weight gradient is deferred (--defer-embedding-wgrad-compute)"
-    for name in options.keys() - _KNOWN_OPTIONS:
+    for name in () if _KNOWN_OPTIONS.issuperset(options) else options.keys() - _KNOWN_OPTIONS:
         value, default = options[name], defaults(stock).get(name, inspect.Parameter.empty)
         is_default = value is default or (isinstance(value, int | float | str) and value == default)
         if not is_default and not (name == "output_dtype" and value == options["input"].dtype):
@@ -193,7 +194,7 @@ def in_use(option: str) -> str:
 
 
 def operand_refusal(weight: Tensor, bias: Tensor | None) -> str | None:
-    if type(weight) not in (torch.nn.Parameter, Tensor) or hasattr(weight, "__fsdp_param__"):
+    if type(weight) not in _PLAIN_TENSORS or hasattr(weight, "__fsdp_param__"):
         return "the weight is managed by Megatron-FSDP or is a tensor subclass"
     if bias is not None and bias.dtype != weight.dtype and weight.itemsize > 1:
         return "the bias and the weight differ in dtype"
