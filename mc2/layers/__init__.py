@@ -1,1 +1,1 @@
-"""How a package's layer is entered, and the parts that it can carry."""
+"""How a package's layer is entered, and the add-ons that it can carry."""

@@ -38,7 +38,7 @@ def _prepare(model: Any) -> None:
     refuse_megatrons_fp8(config := model.config)
     if vars(model).get("mc2_fp8_prepared"):
         return
-    _refuse_recipe_options(config)
+    _refuse_fp8_options(config)
     first, end = 0, config.num_layers
     if getattr(config, "first_last_layers_bf16", False):
         first, end = config.num_layers_at_start_in_bf16, end - config.num_layers_at_end_in_bf16
@@ -69,7 +69,7 @@ def refuse_megatrons_fp8(config: Any) -> None:
         raise Mc2ValueError("--mc2-precision fp8 and Megatron's own --fp8-format both train in FP8. Drop one of them.")
 
 
-def _refuse_recipe_options(config: Any) -> None:
+def _refuse_fp8_options(config: Any) -> None:
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         is_mc2s = (field.name, value) == ("fp8_recipe", "tensorwise")

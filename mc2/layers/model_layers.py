@@ -40,7 +40,7 @@ def chunks_of(model: Model) -> Sequence[Module]:
 
 
 def parallel_linears(model: Model, with_grouped: bool = False) -> list[Linear]:
-    """Those of grouped experts are always among them once they hold a part."""
+    """Those of grouped experts are always among them once they hold an add-on."""
     return [
         Linear(name, module, bool(host.is_column(module)), is_gated)
         for name, module, is_gated in named_modules(model, with_grouped)

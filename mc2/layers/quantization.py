@@ -46,12 +46,12 @@ def quantize(model: AnyModel, kind: str = "int8") -> AnyModel:
 
 @contextmanager
 def in_full_precision(model: Model) -> Iterator[None]:
-    """For loading a full-precision checkpoint: the quantized weights are wide inside the block, but on the CPU."""
+    """For loading a full-precision checkpoint: inside the block, the weights are dequantized, and on the CPU."""
     linears = [linear for linear in parallel_linears(model) if addons_of(linear.layer).precision]
     kept = [(linear.layer.weight, linear.layer.weight_scale) for linear in linears]
     for linear, (weight, scale) in zip(linears, kept, strict=True):
-        wide = eight_bit.Quantized(weight, scale[:, None]).to(linear.layer.config.params_dtype)
-        _replace_weight(linear, wide.cpu())
+        full = eight_bit.Quantized(weight, scale[:, None]).to(linear.layer.config.params_dtype)
+        _replace_weight(linear, full.cpu())
         del linear.layer.weight_scale
         attach(linear, precision=None)
     yield

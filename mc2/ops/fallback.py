@@ -42,7 +42,7 @@ class Refusal(NamedTuple):
 
 
 def fuses(refusal: Refusal | str | None) -> bool:
-    return refusal is None and state.enabled
+    return not refusal and state.enabled
 
 
 def fall_back(stock: Callable[[], Result], refusal: Refusal | None) -> Result:

@@ -15,7 +15,6 @@ from mc2.core.config import current_settings
 from mc2.core.modules import call_as, copy_with, is_watched
 from mc2.core.origin import defining_module, replaced_by
 from mc2.core.patching import REGISTER_MODULE, Feature
-from mc2.layers.hosts import megatron
 from mc2.layers.hosts import megatron_rules as rules
 from mc2.ops.fallback import Refusal, fall_back, fuses
 
@@ -32,13 +31,14 @@ FEATURE = Feature("fusing the embedding")
 def _forward(stock: Callable[..., Tensor], layer: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not _has_a_transfer_to_hide(layer):
         return stock(layer, *args, **kwargs)
-    (ids, *others), width, refusal = (*args, *kwargs.values()), layer.weight.shape[1], None
+    (ids, *others), width = (*args, *kwargs.values()), layer.weight.shape[1]
     reason = "the embedding is called with further arguments" if others else _why_refused(stock, layer, ids)
-    if reason or not layer.reduce_scatter_embeddings:
-        forward, backward = (SCATTER, GATHER) if layer.reduce_scatter_embeddings else (ALL_REDUCE, None)
-        reason, shape = reason or "every rank needs every token's row", (ids.numel(), width, width)
-        refusal = Refusal(reason, _NAME, _group(layer), shape, layer.weight, (forward,), (backward,))
-    return _fused(layer, ids) if fuses(refusal) else fall_back(lambda: stock(layer, *args, **kwargs), refusal)
+    if fuses(reason) and layer.reduce_scatter_embeddings:
+        return _fused(layer, ids)
+    forward, backward = (SCATTER, GATHER) if layer.reduce_scatter_embeddings else (ALL_REDUCE, None)
+    reason, shape = reason or "every rank needs every token's row", (ids.numel(), width, width)
+    refusal = Refusal(reason, _NAME, rules.group_in(vars(layer)), shape, layer.weight, (forward,), (backward,))
+    return fall_back(lambda: stock(layer, *args, **kwargs), refusal)
 
 
 @FEATURE.wraps(f"{_HOLDER}:LanguageModelEmbedding.forward", "adds learned positions after the scatter")
@@ -76,7 +76,7 @@ def _adds_positions_to_a_shard(module: Any) -> bool:
 
 
 def _has_a_transfer_to_hide(layer: Any) -> bool:
-    return state.enabled and not torch.compiler.is_compiling() and _group(layer).size() > 1
+    return state.enabled and not torch.compiler.is_compiling() and rules.group_in(vars(layer)).size() > 1
 
 
 def _why_refused(forward: Any, layer: Any, ids: Tensor) -> str | None:
@@ -91,16 +91,14 @@ def _why_refused(forward: Any, layer: Any, ids: Tensor) -> str | None:
             return rules.in_use(option)
     if ids.dim() != 2:
         return "the token ids are not [batch, sequence]"
-    return rules.sum_refusal(layer, _group(layer), layer.weight.dtype) or rules.operand_refusal(layer.weight, None)
+    return rules.sum_refusal(layer, rules.group_in(vars(layer)), layer.weight.dtype) or rules.operand_refusal(
+        layer.weight, None
+    )
 
 
 def _fused(layer: Any, ids: Tensor, added: Tensor | None = None) -> Tensor:
     config = vars(layer).get("config") or vars(layer).get("mc2_config")
     # A hook on the weight, such as one that trains only new tokens, must see its gradient.
     accumulate_main_grad = getattr(config, "gradient_accumulation_fusion", False) and not layer.weight._backward_hooks
-    parallel = ParallelContext(_group(layer), current_settings(), layer=_NAME)
+    parallel = ParallelContext(rules.group_in(vars(layer)), current_settings(), layer=_NAME)
     return embedding(ids.t(), layer.weight, layer.vocab_start_index, parallel, accumulate_main_grad, added)
-
-
-def _group(layer: Any) -> Any:
-    return vars(layer).get("tp_group") or megatron.global_group(is_expert=False)

@@ -1,8 +1,8 @@
 """Leads Megatron's linears to mc2: its layers through the hosts, and any other caller through its two functions."""
 
 import importlib
-from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,8 @@ from mc2.layers.hosts.megatron_rules import FROZEN, LAYERS, TRAINABLE
 
 # Where layers of other packages keep the function that they bound when they were built.
 _BOUND_AS = ("_linear_forward_impl", "_forward_impl")
+# around() also copies the attribute `warned`, which the stock function reads through its global name.
+_FROM_ANY_CALLER = around(partial(megatron.at_matmul, None))
 
 
 def import_layers() -> ModuleType:
@@ -22,13 +24,9 @@ def import_layers() -> ModuleType:
         return importlib.import_module(LAYERS)
     except ImportError as error:
         raise Mc2RuntimeError(
-            f"Megatron did not import ({error}). Install megatron-core 0.12 or later, "
+            f"Megatron did not import ({error}). Install megatron-core 0.12.1 or later, "
             "or put a Megatron-LM checkout on PYTHONPATH."
         ) from error
-
-
-def _from_any_caller(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return megatron.at_matmul(None, stock, *args, **kwargs)
 
 
 class _AlsoWhereBound(Patch):
@@ -64,9 +62,8 @@ FEATURE = Feature(
         *megatron.PATCHES,
         *mindspeed.PATCHES,
         *mindspeed_lora.PATCHES,
-        # around() also copies the attribute `warned`, which the stock function reads through its global name.
         *(
-            _AlsoWhereBound(f"{LAYERS}:{name}", around(_from_any_caller), "leads other callers to mc2", everywhere=True)
+            _AlsoWhereBound(f"{LAYERS}:{name}", _FROM_ANY_CALLER, "leads other callers to mc2", everywhere=True)
             for name in (TRAINABLE, FROZEN)
         ),
     ],

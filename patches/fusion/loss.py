@@ -18,7 +18,7 @@ from mc2.core.config import current_settings
 from mc2.core.modules import with_forward
 from mc2.core.origin import defining_module, names_read, replaced_by
 from mc2.core.patching import Feature
-from mc2.layers.hosts import describe, megatron
+from mc2.layers.hosts import describe
 from mc2.layers.hosts import megatron_rules as rules
 from mc2.layers.run import NO_ADDONS, addons_of
 from mc2.layers.vocabulary import PaddingMask, words_of
@@ -64,11 +64,8 @@ def _call_output_layer(stock: Callable[..., Any], model: Any, *args: Any, **kwar
 
 @torch.compiler.disable(recursive=False)
 def _with_operands_as_logits(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    layer, reason = (
-        model.output_layer,
-        _why_logits_are_wanted(model, inspect.signature(stock).bind(model, *args, **kwargs).arguments),
-    )
-    with with_forward(layer, _OutputLayer(_output_layer, model, reason, layer.forward)):
+    reason = _why_logits_are_wanted(model, inspect.signature(stock).bind(model, *args, **kwargs).arguments)
+    with with_forward(model.output_layer, _OutputLayer(_output_layer, model, reason, model.output_layer.forward)):
         return stock(model, *args, **kwargs)
 
 
@@ -106,7 +103,7 @@ def _fused(labels: Tensor, operands: LogitsLeftOutByFusedLoss) -> Tensor:
 @torch.compiler.disable
 def _refusal(reason: str, model: Any, rows: Tensor) -> Refusal:
     """A line of its own in the report. The output layer has another, for the path that it then takes."""
-    group = megatron.global_group(is_expert=False)
+    group = rules.group_in({})
     shape = rows.shape[:-1].numel(), model.config.hidden_size, getattr(model, "vocab_size", 0) // group.size()
     return Refusal(f"no fused loss: {reason}", _NAME, group, shape, rows)
 
@@ -167,5 +164,5 @@ def _why_matmul_is_megatrons(layer: Any, x: Tensor, weight: Any, given: dict[str
     looks_up = rules.TRAINABLE in names_read(type(layer).forward)
     matmul = getattr(sys.modules[rules.LAYERS], rules.TRAINABLE) if looks_up else layer._forward_impl
     deferred = layer.grad_output_buffer if layer.config.defer_embedding_wgrad_compute else None
-    options = {"input": x, "weight": weight, "bias": None, "allreduce_dgrad": False, "grad_output_buffer": deferred}
-    return rules.column_refusal(layer, matmul, options)
+    options = {"input": x, "weight": weight, "bias": None, "grad_output_buffer": deferred}
+    return rules.matmul_refusal(layer, matmul, options)

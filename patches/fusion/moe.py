@@ -81,7 +81,7 @@ def _shared_expert(layer: Any, x: Tensor) -> Tensor:
     expert = layer.shared_experts
     if not layer.shared_expert_overlap:
         return getattr(layer, "shared_experts_compute", expert)(x)
-    # Its linears then leave their transfers to these steps.
+    # Its linears then leave their transfers to these methods.
     expert.pre_forward_comm(x)
     expert.linear_fc1_forward_and_act()
     expert.linear_fc2_forward()

@@ -12,7 +12,7 @@ from torch.nn import Linear, Module
 from mc2.core import state
 from mc2.core.log import global_rank, leads_its_stage, logger, warn_once
 from mc2.core.patching import REGISTER_MODULE, Feature, Hook
-from mc2.layers.hosts import host_of, megatron, megatron_rules
+from mc2.layers.hosts import host_of, megatron_rules
 from mc2.layers.model_layers import named_modules
 from mc2.ops import reporting
 
@@ -132,7 +132,7 @@ def _was_used(weight: Any, slot: str) -> bool:
 
 def _has_transfers() -> bool:
     """A job with no groups of Megatron's has made its own."""
-    group = megatron.global_group(is_expert=False)
+    group = megatron_rules.group_in({})
     return group is None or group.size() > 1
 
 

@@ -15,7 +15,7 @@ from torch.nn import Module, ModuleList, Parameter
 from mc2.autograd.passes import LOCAL
 from mc2.core.errors import Mc2ValueError
 from mc2.layers.experts import grouped
-from mc2.layers.hosts import megatron
+from mc2.layers.hosts.megatron_rules import group_in
 from mc2.layers.run import LayerCall
 
 AS_BEFORE = (
@@ -28,7 +28,7 @@ def is_column(module: Any) -> bool | None:
 
 
 def describe(layer: Any) -> LayerCall:
-    return LayerCall(layer, LOCAL, megatron.global_group(is_expert=True) if layer.split > 1 else _alone())
+    return LayerCall(layer, LOCAL, group_in({"is_expert": True}) if layer.split > 1 else _alone())
 
 
 def entered(cls: type) -> type:

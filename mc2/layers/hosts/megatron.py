@@ -37,7 +37,7 @@ def is_column(module: Any) -> bool | None:
 
 def describe(layer: Any) -> LayerCall:
     own = vars(layer)
-    group = _group_of(own)
+    group = rules.group_in(own)
     layout = layout_of(own, group, "input_is_parallel" not in own)
     return LayerCall(layer, layout, group, own["gradient_accumulation_fusion"], None, None, is_inference(layer, layout))
 
@@ -85,14 +85,15 @@ def at_matmul(layer: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs:
         return stock(*args, **kwargs)
     if "output_dtype" in options and options["output_dtype"] not in (None, x.dtype) and addons_of(layer).precision:
         raise Mc2ValueError("a quantized layer takes no output_dtype. Leave it unquantized.")
-    group = options.get("tp_group") or _group_of({} if layer is None else vars(layer))
+    group = options.get("tp_group") or rules.group_in({} if layer is None else vars(layer))
     refusal: str | None
     if gathers == all_reduces or group is None or group.size() == 1:
         layout, whole = LOCAL, LOCAL if layer is None else describe(layer).layout
         refusal, exposed = rules.why_local(layer, group, whole in (ROW, ROW_WHOLE_SEQUENCE)), whole.forward
     else:
         layout = COLUMN if gathers else COLUMN_WHOLE_SEQUENCE
-        refusal, exposed = rules.column_refusal(layer, stock, options), layout.forward
+        exposed, is_hidden = layout.forward, all_reduces and weight.requires_grad
+        refusal = rules.ALREADY_HIDDEN if is_hidden else rules.matmul_refusal(layer, stock, options)
     if type(refusal) is NothingToHide and fp8_rules.is_on():  # mc2 would compute it all the same
         refusal = rules.matmul_refusal(layer, stock, options) or refusal
     call = LayerCall(layer, layout, group, accumulates, refusal, exposed)
@@ -146,11 +147,7 @@ def _matmul_entry(stock: Lookup) -> property:
         return matmul if type(matmul) is rules.Entry else rules.Entry(at_matmul, layer, matmul)
 
     uncompiled_read = torch.compiler.disable(read)
-    return _MatmulProperty(read, lambda layer, value: vars(layer).update({_MATMUL: value}), _forget_matmul)
-
-
-def _forget_matmul(layer: Any) -> None:
-    del vars(layer)[_MATMUL]
+    return _MatmulProperty(read, lambda x, value: vars(x).update({_MATMUL: value}), lambda x: vars(x).pop(_MATMUL))
 
 
 def _row_entry(stock: Lookup) -> Callable[..., Any]:
@@ -164,17 +161,6 @@ def _row_entry(stock: Lookup) -> Callable[..., Any]:
         return stock()(layer, *args, **kwargs)
 
     return forward
-
-
-def _group_of(switches: dict[str, Any]) -> Any:
-    return switches.get("tp_group") or global_group(switches.get("is_expert", False))
-
-
-def global_group(is_expert: bool) -> Any:
-    """Before Megatron 0.13 a layer does not hold its group."""
-    state = sys.modules["megatron.core.parallel_state"]
-    get = state.get_expert_tensor_parallel_group if is_expert else state.get_tensor_model_parallel_group
-    return get(check_initialized=False)
 
 
 _COLUMN, _ROW = f"{rules.LAYERS}:ColumnParallelLinear", f"{rules.LAYERS}:RowParallelLinear"

@@ -67,7 +67,7 @@ def require_known_internals(layers: ModuleType) -> None:
         version = getattr(sys.modules["megatron.core"], "__version__", "of unknown version")
         raise Mc2RuntimeError(
             f"mc2 does not recognise megatron-core {version}: {layers.__name__} lacks {', '.join(missing)}. "
-            "Use megatron-core 0.12 to 0.21, upgrade mc2, or drop --use-mc2."
+            "Use megatron-core 0.12.1 to 0.21, upgrade mc2, or drop --use-mc2."
         )
 
 
@@ -80,21 +80,12 @@ def _why_local(layer: Any, group: ProcessGroup | None, is_refused_row: bool) -> 
     if layer is not None and layer.is_expert:
         return "an expert's transfers are made by its MoE layer"
     if group is None or group.size() == 1:
-        tensor_parallel = sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group(
-            check_initialized=False
-        )
-        return (
-            ONE_RANK if tensor_parallel is None or tensor_parallel.size() == 1 else "the layer's own group has one rank"
-        )
+        jobs_group = group_in({})
+        return ONE_RANK if jobs_group is None or jobs_group.size() == 1 else "the layer's own group has one rank"
     if is_refused_row:
         refusal = row_refusal(layer, classes()[1].forward, group, layer.weight, layer.bias)
         return refusal or "the layer's forward is not Megatron's plain one"
     return _NO_TRANSFER_HERE
-
-
-def column_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, Any]) -> str | None:
-    is_hidden = options["allreduce_dgrad"] and options["weight"].requires_grad
-    return ALREADY_HIDDEN if is_hidden else matmul_refusal(layer, stock, options)
 
 
 def matmul_refusal(layer: Any, stock: Callable[..., Tensor], options: dict[str, Any]) -> str | None:
@@ -155,6 +146,14 @@ def sum_refusal(layer: Any, group: ProcessGroup, dtype: torch.dtype) -> str | No
 @functools.lru_cache(maxsize=8)
 def reads_unknown_globals(forward: Any) -> bool:
     return not (names_read(forward) - _KNOWN_TO_ROW).isdisjoint(vars(sys.modules[LAYERS]))
+
+
+def group_in(switches: dict[str, Any]) -> Any:
+    """The group that a layer with these attributes uses. Before Megatron 0.13 a layer does not hold it."""
+    if group := switches.get("tp_group"):
+        return group
+    kind = "expert_tensor" if switches.get("is_expert") else "tensor_model"
+    return getattr(sys.modules["megatron.core.parallel_state"], f"get_{kind}_parallel_group")(check_initialized=False)
 
 
 def classes() -> tuple[Any, Any]:

@@ -39,7 +39,7 @@ def is_column(module: Any) -> bool | None:
 
 
 def describe(layer: Any) -> LayerCall:
-    group = megatron.global_group(layer.is_expert)  # these classes ignore a tp_group, and disable_grad_reduce
+    group = rules.group_in({"is_expert": layer.is_expert})  # these classes ignore tp_group and disable_grad_reduce
     layout = megatron.layout_of(vars(layer) | {"disable_grad_reduce": False}, group, bool(is_column(layer)))
     inference = megatron.is_inference(layer, layout)
     return LayerCall(layer, layout, group, layer.config.gradient_accumulation_fusion, inference=inference)
