@@ -73,9 +73,9 @@ def reason_it_is_left(layer):
     mc2.enable()
     mc2.report(reset=True)
     assert_agree(moe.results(layer, x), stock, tolerance=0)
-    (entry,) = (entry for entry in mc2.report() if entry.layer == "experts")
-    assert entry.backend == "megatron"
-    return entry.reason
+    ((backend, reason),) = {(entry.backend, entry.reason) for entry in mc2.report() if entry.layer == "experts"}
+    assert backend == "megatron"
+    return reason
 
 
 def doubled(function):

@@ -1,4 +1,4 @@
-"""`mc2 run` on an NPU, which the torch_npu double plays."""
+"""`mc2 run` on an NPU, which the fake NPU plays."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Megatron-LM's own pretrain_gpt.py with the README's flags, on the torch_npu double and without MindSpeed.
+"""Megatron-LM's own pretrain_gpt.py with the README's flags, on the fake NPU and without MindSpeed.
 
 Name a checkout in MC2_TEST_MEGATRON_LM. It must be able to run its script: see examples/pretrain_gpt.sh.
 """

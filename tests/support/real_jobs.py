@@ -1,6 +1,6 @@
 """Fine-tuning a small Hugging Face model with the real training scripts, from checkouts that the environment names.
 
-Megatron-LM alone runs on the CPU, and MindSpeed on the torch_npu double. Every sample has the same tokens.
+Megatron-LM alone runs on the CPU, and MindSpeed on the fake NPU. Every sample has the same tokens.
 Where no checkout of Megatron-LM is named, train_gpt.py runs the installed wheel's training loop, if it has one.
 """
 

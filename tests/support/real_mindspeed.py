@@ -1,4 +1,4 @@
-"""Launching the real MindSpeed and MindSpeed-LLM on the torch_npu double, from checkouts that the environment names."""
+"""Launching the real MindSpeed and MindSpeed-LLM on the fake NPU, from checkouts that the environment names."""
 
 import re
 import sys
