@@ -2,7 +2,7 @@
 
 PYTHONPATH=<MindSpeed>:<Megatron-LM> python -m tests.coc_vs_mc2 [REPEATS]
 
-MindSpeed imports torch_npu, so this runs on the double. The link is limited as by ``mc2 bench --link 0.75x``.
+MindSpeed imports torch_npu, so this runs on the fake. The link is limited as by ``mc2 bench --link 0.75x``.
 """
 
 import contextlib

@@ -29,7 +29,7 @@ def test_output_and_gradients_match_the_unsharded_layer(kind, frozen, path):
         mc2.turbo_config.all_gather_recomputation = recompute
         case = Case(kind, trains="xb" if frozen else "xwb")
         case.check(FUNCTIONS[kind][frozen].apply(case.x, case.weight, case.bias, case.group))
-    assert paths() == {"reference" if path == "reference" else "pipelined"}
+    assert paths() == {PATHS[path].get("backend", "pipelined")}
 
 
 @on_ranks(2)

@@ -151,15 +151,15 @@ def test_torchs_scaled_matmul_gives_the_same():
 @on_ranks(2, cpu_only=True)
 def test_an_ascend_950_takes_its_fp8_operators_and_they_bind_to_the_real_schemas():
     mc2.enable(precision="fp8", backend="ascend", check=1)
-    with fake_npu.installed(fake_npu.ASCEND_950) as double, fake_npu.behind_real_schemas(double, "2.13.0"):
+    with fake_npu.installed(fake_npu.ASCEND_950) as fake, fake_npu.behind_real_schemas(fake, "2.13.0"):
         for kind, trains in itertools.product(KINDS, ("xw", "x")):
             Fp8Case(kind, dtype=torch.bfloat16, k=256, n=256, trains=trains).check(tolerance=1e-2)
         gather, scatter = ("fp8 gather", False), ("fp8 scatter", None)
-        assert double.calls == [gather, gather, scatter, scatter, ("fp8 gather", True), scatter, gather]
-        assert double.kernels["quant_matmul"] >= 3  # two weight gradients, and the input gradient that one hides
+        assert fake.calls == [gather, gather, scatter, scatter, ("fp8 gather", True), scatter, gather]
+        assert fake.kernels["quant_matmul"] >= 3  # two weight gradients, and the input gradient that one hides
         for kind in KINDS:  # below the operators' least k
             Fp8Case(kind, dtype=torch.bfloat16).check(tolerance=1e-2)
-        assert len(double.calls) == 7
+        assert len(fake.calls) == 7
         assert "only bytes" not in mc2.report().summary
 
 
@@ -234,10 +234,10 @@ def test_the_kernels_add_to_main_grad_without_rounding_to_fp16():
     weight, groups = torch.zeros(16, 16), grouped.Groups([4096], torch.tensor([4096]))
     weight.main_grad = torch.zeros(16, 16)
     mc2.turbo_config.backend = "ascend"
-    with fake_npu.installed(fake_npu.ASCEND_950) as double, fake_npu.behind_real_schemas(double, "2.13.0"):
+    with fake_npu.installed(fake_npu.ASCEND_950) as fake, fake_npu.behind_real_schemas(fake, "2.13.0"):
         weight_gradient(x, grad, weight, torch.float16)
         grouped.accumulate(x, grad, groups, torch.float16, weight.main_grad[None])
-    assert (double.kernels["quant_matmul"], double.kernels["fp8 grouped_matmul"]) == (1, 1)
+    assert (fake.kernels["quant_matmul"], fake.kernels["fp8 grouped_matmul"]) == (1, 1)
     assert weight.main_grad.unique().tolist() == [2 * 4096 * 32]
 
 

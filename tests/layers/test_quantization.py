@@ -106,10 +106,10 @@ def test_an_empty_batch(kind, bits):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_vendors_int8_form_gives_the_same_result(kind, dtype):
     mc2.turbo_config.update(backend="ascend", check=1)
-    with fake_npu.installed(A2) as double:
+    with fake_npu.installed(A2) as fake:
         QuantizedCase(kind, "int8", rows=2, k=256, n=256, dtype=dtype).check(tolerance=0.01)
     names = ["int8 gather", "scatter"] if kind == "column" else ["int8 scatter", "gather"]
-    assert [name for name, _ in double.calls] == names
+    assert [name for name, _ in fake.calls] == names
     assert paths() == {"ascend"}
 
 
@@ -133,14 +133,14 @@ def test_elsewhere_the_portable_path_runs_and_the_report_says_why(kind, bits, so
 def test_an_obstacle_to_int8_on_one_rank_sends_all_to_the_portable_path(reason):
     mc2.turbo_config.backend = "ascend"
     case = QuantizedCase("column", "int8", rows=2, k=256, n=256, dtype=torch.bfloat16)
-    with fake_npu.installed(A3) as double, mock.patch.dict(os.environ):
+    with fake_npu.installed(A3) as fake, mock.patch.dict(os.environ):
         if "16-bit" in reason:
             case.forward()
             mc2.report(reset=True)
         elif dist.get_rank() == 1 and "CANN" in reason:
-            double.cann = "8.2.RC1"
+            fake.cann = "8.2.RC1"
         elif dist.get_rank() == 1:
-            double.hccl_config.update({reason: 100}) if reason.islower() else os.environ.update({reason: "100"})
+            fake.hccl_config.update({reason: 100}) if reason.islower() else os.environ.update({reason: "100"})
         case.check(tolerance=0.01)
     assert [entry.backend for entry in mc2.report()] == ["pipelined", "ascend"]
     assert reason in mc2.report()[0].reason
@@ -308,7 +308,7 @@ def test_an_output_layer_with_an_adapter_loads_under_another_vocabulary_padding(
 @pytest.mark.parametrize("version", fake_npu.SCHEMA_VERSIONS)
 def test_outside_the_fused_operators_an_npu_quantizes_and_multiplies_int8_by_its_own_kernels(version):
     mc2.enable(backend="ascend", schedule="collective", chunks=2)
-    with fake_npu.installed() as double, fake_npu.behind_real_schemas(double, version):
+    with fake_npu.installed() as fake, fake_npu.behind_real_schemas(fake, version):
         for kind in ("column", "row"):  # k is too small for the fused ones
             QuantizedCase(kind, "int8", dtype=torch.bfloat16).check(tolerance=2e-2)
-    assert (double.calls, double.kernels) == ([], {"dynamic_quant": 2, "quant_matmul": 6})
+    assert (fake.calls, fake.kernels) == ([], {"dynamic_quant": 2, "quant_matmul": 6})

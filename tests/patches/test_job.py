@@ -1,4 +1,4 @@
-"""The flags that fill, adapt and quantize a script's model, and its checkpoints, on a double of Megatron-LM."""
+"""The flags that fill, adapt and quantize a script's model, and its checkpoints, on a fake of Megatron-LM."""
 
 import argparse
 import contextlib

@@ -126,8 +126,8 @@ def test_a_gpt_through_the_ascend_backend():
     models.start()
     model = models.build(dtype=torch.bfloat16, hidden_size=512, ffn_hidden_size=512, num_layers=1, init_method_std=0.02)
     stock = models.gradients(model, models.tokens())
-    with fake_npu.installed() as double:
+    with fake_npu.installed() as fake:
         mc2.enable(backend="ascend", check=1)
         assert_agree(models.gradients(model, models.tokens()), stock, tolerance=0.02)
-    assert len(double.calls) == 5 + 2  # every forward, and the two row layers' backward
+    assert len(fake.calls) == 5 + 2  # every forward, and the two row layers' backward
     assert paths() == {"ascend", "pipelined"}

@@ -1,4 +1,4 @@
-"""The double must refuse what an NPU refuses, or the tests that stand on it show nothing."""
+"""The fake must refuse what an NPU refuses, or the tests that stand on it show nothing."""
 
 import pytest
 import torch
