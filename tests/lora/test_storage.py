@@ -221,7 +221,7 @@ with mc2.turbo_config.override(lora_save=tuned + "/adapter"):
     loop.train(None, [resumed])
 assert torch.equal(losses(mc2.lora.load(original, tuned + "/adapter")), losses(resumed))
 legacy = types.ModuleType("megatron.training.checkpointing")
-legacy.check_checkpoint_args = vars
+legacy.check_checkpoint_args = legacy.generate_state_dict = legacy._load_base_checkpoint = vars
 wrapt.notify_module_loaded(legacy)
 assert legacy.check_checkpoint_args(job) == vars(job)
 with mc2.turbo_config.override(lora_alpha=5), pytest.raises(RuntimeError, match="--mc2-lora-alpha 2"):
