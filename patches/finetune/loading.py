@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from mc2.core import state as mc2_state
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2RuntimeError, Mc2ValueError
 from mc2.core.log import say_once
@@ -178,11 +179,11 @@ def _load_sharded(
     from torch.distributed.checkpoint import CheckpointException
 
     has_adapters = job_options() is not None and keys.match_adapters(sharded_state_dict, str(checkpoint_dir))
-    wanted = keys.wanted_keys(sharded_state_dict)
+    wanted = keys.wanted_keys(sharded_state_dict) if mc2_state.enabled else None  # this patch outlives disable()
     try:
         state = load(sharded_state_dict, checkpoint_dir, *args, **kwargs)
     except (CheckpointException, KeyError, RuntimeError) as error:
-        if "weight" in str(error) and (problem := keys.another_precision(wanted, str(checkpoint_dir))):
+        if wanted and "weight" in str(error) and (problem := keys.another_precision(wanted, str(checkpoint_dir))):
             raise Mc2ValueError(problem) from error
         raise
     if has_adapters and isinstance(state, dict):

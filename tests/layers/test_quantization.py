@@ -279,6 +279,8 @@ def test_a_sharded_checkpoint_moves_across_sizes(tmp_path):
         assert_agree(dequantized(model), dequantized(mc2.quantize(expected, bits)), tolerance=0)
         assert torch.equal(losses(model), losses(expected))
 
+    mc2.enable()
+    mc2.disable()  # after which the error is Megatron's own again
     with pytest.raises((CheckpointException, KeyError), match=r"linear_\w+\.weight"):
         models.load_checkpoint(frozen(), tmp_path / "gpt-int8")
     mc2.enable()

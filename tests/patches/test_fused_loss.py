@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import inspect
 from unittest import mock
 
 import pytest
@@ -66,7 +67,7 @@ def test_it_trains_as_stock_under_megatrons_ddp(pp, tied):
 
 
 @on_ranks(2)
-def test_it_stands_aside_wherever_the_logits_are_wanted_or_changed():
+def test_it_falls_back_wherever_the_logits_are_wanted_or_changed():
     from megatron.core import tensor_parallel
     from megatron.core.models.common.language_module import language_module
     from megatron.core.models.gpt import GPTModel
@@ -112,7 +113,7 @@ def test_it_stands_aside_wherever_the_logits_are_wanted_or_changed():
             stack.enter_context(mock.patch.object(language_module, "fused_vocab_parallel_cross_entropy", smoothed))
 
     def change_a_step_of_the_entropy(model):
-        steps = tensor_parallel.cross_entropy.VocabParallelCrossEntropy
+        steps = inspect.getmodule(tensor_parallel.vocab_parallel_cross_entropy).VocabParallelCrossEntropy
         largest = steps.calculate_logits_max
         stack.enter_context(mock.patch.object(steps, "calculate_logits_max", lambda logits: largest(logits / 2)))
 
