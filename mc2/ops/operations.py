@@ -118,7 +118,7 @@ def shards_of(op: str, shape: torch.Size, parallel: ParallelContext) -> tuple[Si
     return tuple(size * math.prod(middle) for size in sizes), (whole if op == GATHER else own, *middle)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=64)
 def _even_shards(op: str, shape: torch.Size, world: int, takes_sizes: bool) -> tuple[Sizes, Sizes]:
     length, *middle, _ = shape
     if op == SCATTER and length % world:

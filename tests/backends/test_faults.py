@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import mc2
 from mc2.backends.pieces import rounds_of
+from mc2.ops import operations
 from tests.support import strict_transport
 from tests.support.pool import Pool, device, on_ranks
 from tests.support.unsharded import Case, Trace
@@ -140,8 +141,9 @@ def test_memory_is_flat_over_2000_steps_of_changing_length():
     tracemalloc.start()
     after = train((length * 7) % 2000 + 1 for length in range(2000))
     sys._clear_type_cache()  # it keeps up to 4,096 attribute names alive
-    assert rounds_of.cache_info().currsize <= 64
-    rounds_of.cache_clear()
+    for cached in (rounds_of, operations._even_shards):
+        assert cached.cache_info().currsize <= 64
+        cached.cache_clear()
     gc.collect()  # which empties Python's free lists
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
