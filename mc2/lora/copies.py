@@ -11,15 +11,17 @@ from mc2.core.patching import Feature
 from mc2.layers.model_layers import Model, chunks_of
 
 # Nothing leads from a model to these, so they are noted as they are made, which is always after the adapters.
-_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
-_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+# Not sets, whose order would differ between ranks.
+_wrappers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+_optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 FEATURE = Feature("saving and loading adapters between steps")
 
 
 def finish_parameter_gather(model: Model) -> None:
     """With ``overlap_param_gather``, other ranks' parts of the last step arrive only in the next forward."""
     for chunk in chunks_of(model):
-        ddp = next((ddp for ddp in _wrappers if chunk in ddp.modules() or ddp in chunk.modules()), None)
+        # If the model was wrapped again, the newest wrapper holds its parameters.
+        ddp = next((ddp for ddp in [*_wrappers][::-1] if chunk in ddp.modules() or ddp in chunk.modules()), None)
         if ddp is not None and ddp.ddp_config.use_distributed_optimizer and ddp.ddp_config.overlap_param_gather:
             ddp.start_param_sync(force_sync=True)
 
@@ -44,4 +46,4 @@ def refresh_master_weights(changed: list[Any]) -> None:
 @FEATURE.wraps("megatron.core.optimizer.optimizer:MixedPrecisionOptimizer.__init__", "finds its fp32 copies")
 def _note(init: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:
     init(made, *args, **kwargs)
-    (_wrappers if isinstance(made, Module) else _optimizers).add(made)
+    (_wrappers if isinstance(made, Module) else _optimizers)[made] = None
