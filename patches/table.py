@@ -5,6 +5,7 @@ Each feature declares its patches beside its own code, and ``core/patching.py`` 
 
 from tabulate import tabulate
 
+from mc2.core import training_steps
 from mc2.core.patching import OFF
 from mc2.layers import fp8_rules, vocabulary
 from mc2.layers.hosts import mindspeed_lora
@@ -13,12 +14,12 @@ from mc2.lora import copies
 from .device import cpu, npu, without_apex, without_cuda
 from .finetune import flags, loading, lora, model, saving
 from .fusion import accumulation, embedding, linears, loss, moe
-from .monitor import bypasses, steps
+from .monitor import bypasses
 
 ON_ENABLE_FOR_GOOD = (accumulation.KERNELS, loading.SHARDED)
 UNTIL_DISABLE = (
     *(linears.FEATURE, embedding.FEATURE, loss.FEATURE, moe.FEATURE, accumulation.FEATURE, fp8_rules.FEATURE),
-    *(steps.FEATURE, bypasses.FEATURE),
+    *(training_steps.FEATURE, bypasses.FEATURE),
 )
 # The rest are applied where they are needed.
 FOR_FINE_TUNING = (
@@ -26,7 +27,8 @@ FOR_FINE_TUNING = (
     *(copies.FEATURE, vocabulary.LABEL_SMOOTHING, mindspeed_lora.ON_QUANTIZED_LAYERS),
 )
 FOR_THE_DEVICE = (without_apex.NORM, without_apex.FEATURE, without_cuda.FEATURE, cpu.FEATURE, npu.FEATURE)
-FEATURES = (*UNTIL_DISABLE, bypasses.IN_THE_FIRST_STEP, *ON_ENABLE_FOR_GOOD, *FOR_FINE_TUNING, *FOR_THE_DEVICE)
+FOR_A_WHILE = (bypasses.IN_THE_FIRST_STEP, training_steps.UNTIL_A_FORWARD)
+FEATURES = (*UNTIL_DISABLE, *FOR_A_WHILE, *ON_ENABLE_FOR_GOOD, *FOR_FINE_TUNING, *FOR_THE_DEVICE)
 
 
 def listing() -> str:

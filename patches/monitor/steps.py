@@ -5,12 +5,11 @@ import concurrent.futures.process  # noqa: F401 (its exit hook must be older tha
 import sys
 import threading
 from contextlib import ExitStack
-from typing import Any
 
+from mc2.core import training_steps
 from mc2.core.call import ALL_REDUCE
 from mc2.core.config import current_settings
 from mc2.core.log import global_rank, leads_its_stage, logger, warn_once
-from mc2.core.patching import Feature, Hook
 from mc2.ops.profiling import profile
 from mc2.ops.reporting import has_seen_a_call, report
 
@@ -27,22 +26,20 @@ WITHOUT_SEQUENCE_PARALLEL = (
 class _Watch:
     def begin(self) -> None:
         self._steps = 0
-        self._optimizer: int | None = None
         self._profile: ExitStack | None = None
         self._rank = global_rank()
+        self._listener = training_steps.Listener(self._after_step)
         bypasses.watch.begin()
+        training_steps.listen(self._listener)
         atexit.register(self._at_exit)
 
     def end(self) -> None:
         bypasses.watch.end()
+        training_steps.stop_listening(self._listener)
         atexit.unregister(self._at_exit)
         self._end_profile()
 
-    def after_step(self, optimizer: Any, *_: Any) -> None:
-        # One of Megatron's steps can run several torch optimizers.
-        self._optimizer = self._optimizer or id(optimizer)
-        if id(optimizer) != self._optimizer:
-            return
+    def _after_step(self) -> None:
         self._steps += 1
         settings = current_settings()
         if self._steps == 1:
@@ -57,6 +54,8 @@ class _Watch:
                 threading._register_atexit(self._profile.close)  # type: ignore[attr-defined]
         elif self._steps > settings.profile_steps:
             self._end_profile()
+        if settings.profile is None or self._steps > settings.profile_steps:
+            training_steps.stop_listening(self._listener)
 
     def _at_exit(self) -> None:
         crashed = hasattr(sys, "last_value")
@@ -86,7 +85,3 @@ class _Watch:
 
 
 watch = _Watch()
-FEATURE = Feature(
-    "the report and the profile",
-    [Hook("torch.optim.optimizer:register_optimizer_step_post_hook", watch.after_step, "counts the optimizer's steps")],
-)
