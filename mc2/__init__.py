@@ -19,6 +19,7 @@ from mc2.ops.operations import all_gather_matmul, matmul_all_reduce, matmul_redu
 from mc2.ops.profiling import profile
 from mc2.ops.reporting import report
 from mc2.patches.activation import activate
+from mc2.patches.monitor.comparing import comparison
 from mc2.patches.switch import add_arguments, disable, enable, initialize_cfg_from_args
 
 __version__ = "0.1.0"
@@ -32,6 +33,7 @@ __all__ = [
     "add_arguments",
     "all_gather_matmul",
     "column_parallel_linear",
+    "comparison",
     "disable",
     "enable",
     "hf",

@@ -6,7 +6,7 @@ from typing import Any
 
 from mc2.core import arguments, state
 from mc2.core.arguments import settings_from
-from mc2.core.config import turbo_config
+from mc2.core.config import set_overlap, turbo_config
 from mc2.core.log import global_rank, logger, warn_once
 from mc2.layers import fp8_rules
 from mc2.layers.hosts import megatron_rules
@@ -14,7 +14,7 @@ from mc2.layers.hosts import megatron_rules
 from . import mindspeed, table
 from .finetune import flags
 from .fusion import linears
-from .monitor import steps
+from .monitor import comparing, steps
 
 
 def enable(**settings: Any) -> None:
@@ -30,8 +30,10 @@ def enable(**settings: Any) -> None:
     with turbo_config.override(**settings), ExitStack() as on_error:
         if not state.enabled:
             state.enabled = True
+            set_overlap(True)
             on_error.callback(disable)
             steps.watch.begin()
+            comparing.watch.begin()
         for feature in (*table.ON_ENABLE_FOR_GOOD, *table.UNTIL_DISABLE):
             feature.apply()
         on_error.pop_all()
@@ -44,6 +46,8 @@ def disable() -> None:
     if state.enabled:
         state.enabled = False
         steps.watch.end()
+        comparing.watch.end()
+        set_overlap(True)  # a quantized layer still overlaps its transfers
         for feature in reversed(table.UNTIL_DISABLE):
             feature.undo()
 

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from mc2.core import files
+from mc2.core import files, state
 from mc2.core.errors import Mc2ValueError
 from mc2.core.log import global_rank
 
@@ -56,6 +56,8 @@ def _setting(default: Any, kind: Kind, meaning: str) -> Any:
 class Settings:
     """An immutable snapshot, so that a backward pass can follow the settings of its forward."""
 
+    overlaps: ClassVar[bool] = True
+
     backend: str = _setting(
         "auto",
         _one_of("auto", "ascend", "pipelined", "reference"),
@@ -92,6 +94,9 @@ class Settings:
         None, _path("DIR"), "Profile a few optimizer steps after the first, and write the traces to this folder."
     )
     profile_steps: int = _setting(3, at_least(1), "Steps that the profile covers.")
+    compare: int | None = _setting(
+        None, at_least(3), "Time N steps with mc2 and N without, and keep mc2 unless it is slower."
+    )
     lora_rank: int | None = _setting(
         None, at_least(1), "Freeze the script's model and train LoRA adapters of this rank."
     )
@@ -156,6 +161,12 @@ class Settings:
         return settings
 
 
+class _WithoutOverlap(Settings):
+    """For the steps that ``--mc2-compare`` runs without mc2."""
+
+    overlaps = False
+
+
 def _check_output(name: str, given: str | os.PathLike[str]) -> None:
     """These paths are first written late in a job, so they are checked when they are set."""
     path = files.user_path(given)
@@ -181,6 +192,7 @@ class TurboConfig:
     """The global configuration. Read or assign a setting as an attribute; a bad value changes nothing."""
 
     _settings: Settings
+    _kind: type[Settings] = Settings
     _as_text: str  # what a compiled graph holds
     _layers: dict[
         object, tuple[int | None, dict[str, Any]]
@@ -226,8 +238,9 @@ class TurboConfig:
                 self._refresh()
 
     def _refresh(self) -> None:
-        settings = Settings(**{name: value for _, changes in self._layers.values() for name, value in changes.items()})
-        vars(self).update(_settings=settings, _as_text=json.dumps(vars(settings), default=os.fspath))
+        settings = self._kind(**{name: x for _, changes in self._layers.values() for name, x in changes.items()})
+        compiled = vars(settings) if settings.overlaps else vars(settings) | {"backend": "reference"}
+        vars(self).update(_settings=settings, _as_text=json.dumps(compiled, default=os.fspath))
 
 
 turbo_config = TurboConfig()
@@ -235,3 +248,12 @@ turbo_config = TurboConfig()
 
 def current_settings() -> Settings:
     return turbo_config._settings
+
+
+def set_overlap(is_on: bool) -> None:
+    """With it off, a layer runs its package's own code if it can. The rest take plain collectives."""
+    state.overlaps = state.enabled and is_on
+    if is_on != turbo_config._settings.overlaps:
+        with _changing:
+            vars(turbo_config)["_kind"] = Settings if is_on else _WithoutOverlap
+            turbo_config._refresh()

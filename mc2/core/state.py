@@ -2,6 +2,12 @@
 
 enabled = False
 
+overlaps = False
+"""Whether mc2 is on, and ``--mc2-compare`` has not set its overlap aside. ``config.set_overlap`` keeps it."""
+
+slow_calls = 0
+"""Counts the calls that were checked or tuned. A step with one of them says nothing about speed."""
+
 activated = False
 """Whether this process has read its flags, from ``mc2 run`` or from the environment."""
 

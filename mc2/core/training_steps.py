@@ -29,7 +29,14 @@ class _Steps:
         self.listeners: list[Listener] = []
         self.is_open = False
         self.is_marked = False  # whether a call is running whose return will end the step
-        self._optimizer: int | None = None  # the one that ended the last step
+        self.was_skipped = False
+        self.updates = 0  # by torch's optimizers
+        self.forget_optimizers()
+
+    def forget_optimizers(self) -> None:
+        self._last: int | None = None  # the one whose step ends a training step
+        self._known: set[int] = set()
+        self._stepped: set[int] = set()  # in this training step
 
     def begin(self) -> None:
         if not self.is_open:
@@ -41,7 +48,10 @@ class _Steps:
     def end(self) -> None:
         self.is_open = False
         for listener in list(self.listeners):
-            listener.ended()
+            if listener in self.listeners:  # an earlier one may have stopped it
+                listener.ended()
+        self.was_skipped = False
+        self._stepped.clear()
         self.await_forward()
 
     def await_forward(self) -> None:
@@ -51,10 +61,19 @@ class _Steps:
             UNTIL_A_FORWARD.undo()
 
     def end_after(self, optimizer: Any) -> None:
-        """Of several optimizers that step in a row, the first ends the step."""
-        if not self.is_marked and (self.is_open or self._optimizer in (None, id(optimizer))):
-            self._optimizer = id(optimizer)
+        """Of several optimizers that step in a row, the last ends the step. The first step shows which that is."""
+        if self.is_marked or _is_in_backward():
+            return
+        key = id(optimizer)
+        is_new = key not in self._known
+        ends = self._last in (None, key) or key in self._stepped or (is_new and self.is_open)
+        self._known.add(key)
+        if ends or is_new:
+            self._last = key
+        if ends:
             self.end()
+        else:
+            self._stepped.add(key)
 
     def run_as_one(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """No optimizer inside this call ends the step."""
@@ -71,7 +90,8 @@ _steps = _Steps()
 def listen(listener: Listener) -> None:
     """A listener may start or stop at any time, also while it is being told of a step."""
     if not _steps.listeners:
-        _steps.is_open, _steps._optimizer = False, None
+        _steps.is_open = _steps.was_skipped = False
+        _steps.forget_optimizers()
     _steps.listeners.append(listener)
     FEATURE.apply()
     _steps.await_forward()
@@ -83,6 +103,15 @@ def stop_listening(listener: Listener) -> None:
     _steps.await_forward()
 
 
+def was_skipped() -> bool:
+    """For a listener's ``ended``: whether an optimizer made no update, as after an overflow in fp16."""
+    return _steps.was_skipped
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def _has_train_step(module: Any) -> bool:
     return hasattr(module, "train_step")
 
@@ -91,6 +120,7 @@ def _has_train_step(module: Any) -> bool:
 def _train_step(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     _steps.begin()
     result = _steps.run_as_one(stock, *args, **kwargs)
+    _steps.was_skipped |= isinstance(result, tuple) and result[1:2] == (1,)
     if not _steps.is_marked:  # another package's wrapper may hold an earlier copy of this one
         _steps.end()
     return result
@@ -106,7 +136,7 @@ def _schedule(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _forward(module: Module, _: Any) -> None:
-    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and module.training):
+    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and module.training) or _is_in_backward():
         return
     if any(parameter.requires_grad for parameter in module.parameters()):
         _steps.begin()
@@ -117,14 +147,19 @@ def _forward(module: Module, _: Any) -> None:
 )
 @FEATURE.wraps("torch.amp.grad_scaler:GradScaler.step", "ends a step of another loop", everywhere=True)
 def _step_or_skip(stock: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = _steps.run_as_one(stock, owner, *args, **kwargs)
-    is_scaler = isinstance(owner, torch.amp.GradScaler)  # one scaler can serve several optimizers
-    _steps.end_after((args[0] if args else kwargs["optimizer"]) if is_scaler else owner)
+    updates, result = _steps.updates, _steps.run_as_one(stock, owner, *args, **kwargs)
+    if isinstance(owner, torch.amp.GradScaler):
+        _steps.was_skipped |= _steps.updates == updates
+        owner = args[0] if args else kwargs["optimizer"]  # one scaler can serve several
+    else:
+        _steps.was_skipped |= isinstance(result, tuple) and result[0] is False
+    _steps.end_after(owner)
     return result
 
 
 @FEATURE.hooks("torch.optim.optimizer:register_optimizer_step_post_hook", "ends a step of another loop")
 def _after_torch_step(optimizer: Any, *_: Any) -> None:
+    _steps.updates += 1
     _steps.end_after(optimizer)
 
 

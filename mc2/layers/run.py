@@ -19,7 +19,7 @@ from mc2.core.call import GATHER, REFERENCE, SCATTER, ParallelContext
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2ValueError
 from mc2.layers import fp8_rules
-from mc2.ops.fallback import Refusal, fall_back, fuses
+from mc2.ops.fallback import Refusal, fall_back, overlaps
 
 
 class NothingToHide(str):
@@ -62,6 +62,15 @@ def addons_of(module: Any) -> Any:
     return NO_ADDONS if module is None else vars(module).get("mc2_addons", NO_ADDONS)
 
 
+def is_plain(module: Any) -> bool:
+    """Whether the package's own code computes all that the layer should, so that only overlap is a reason to enter."""
+    return addons_of(module) is NO_ADDONS and not fp8_rules.is_on()
+
+
+def may_have_precision(module: Any) -> bool:
+    return addons_of(module).precision is not None or fp8_rules.is_on()
+
+
 def run(
     call: LayerCall,
     x: Tensor,
@@ -86,7 +95,7 @@ def run(
             adapter = None  # a slice of the weight, or another one
     if precision is None and (refusal is None or isinstance(refusal, NothingToHide)) and fp8_rules.covers(module):
         precision = FP8
-    if stock is None or precision is not None or fuses(refusal):  # stock cannot take a weight in eight bits
+    if stock is None or precision is not None or overlaps(refusal):  # stock cannot take a weight in eight bits
         return _fused(call, x, weight, bias, precision, update or adapter)
     stock = partial(_stock, call, x, stock, adapter)
     if refusal is None or _left_to_stock.get() is not None:  # mc2 is off, or the calling layer has been counted

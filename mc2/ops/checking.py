@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from mc2.backends import reference
 from mc2.backends.matmul import Product, multiply
-from mc2.core import collectives
+from mc2.core import collectives, state
 from mc2.core.call import GATHER, BackendPlan, SharedCall
 from mc2.core.config import Settings
 from mc2.core.eight_bit import Operand, scaled_like
@@ -28,7 +28,8 @@ def agree_if_due(call: SharedCall, settings: Settings, is_fused: bool = True) ->
 
     Ask before any other collective of the call, even if it falls back: another rank may have chosen otherwise.
     """
-    if is_due := settings.check > 0 and _is_due(call, settings):
+    if is_due := settings.check > 0 and settings.overlaps and _is_due(call, settings):
+        state.slow_calls += 1
         _confirm_agreement(call, settings, is_fused)
     return is_due
 

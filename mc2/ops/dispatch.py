@@ -55,6 +55,8 @@ def choose(
     reason = "chosen in the settings"
     if settings.backend == "reference":
         return REFERENCE, reason
+    if not settings.overlaps:
+        return REFERENCE, "--mc2-compare ran these steps without mc2"
     if settings.wants_operators(call.device):
         if not (reason := operators_refusal(call) or ""):
             return ASCEND, "within the operators' limits"

@@ -45,9 +45,14 @@ def fuses(refusal: Refusal | str | None) -> bool:
     return not refusal and state.enabled
 
 
+def overlaps(refusal: Refusal | str | None) -> bool:
+    """The same, for a fusion whose only gain is overlap. ``--mc2-compare`` switches those, and leaves the others on."""
+    return not refusal and state.overlaps
+
+
 def fall_back(stock: Callable[[], Result], refusal: Refusal | None) -> Result:
     """Run the package's own code, and report why."""
-    if refusal is None or not state.enabled:
+    if refusal is None or not state.overlaps:
         return stock()
     _agree(refusal)
     refusal.record()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from mc2.backends import schedules
-from mc2.core import collectives, devices, files
+from mc2.core import collectives, devices, files, state
 from mc2.core.call import ALL_REDUCE, ASCEND, REFERENCE, SERIAL, BackendPlan, SharedCall
 from mc2.core.config import Settings
 from mc2.core.errors import Mc2ValueError
@@ -41,6 +41,7 @@ def tuned_plan(
     shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {call.precision}"
     key = (file, shape, call.device.type, by_rule == ASCEND)  # the operators may refuse some row counts of a shape
     if key not in agreed:
+        state.slow_calls += 1
         agreed[key] = _agree(call, files.user_path(file), shape, by_rule, execute)
     return agreed[key]
 

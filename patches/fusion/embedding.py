@@ -76,7 +76,7 @@ def _adds_positions_to_a_shard(module: Any) -> bool:
 
 
 def _has_a_transfer_to_hide(layer: Any) -> bool:
-    return state.enabled and not torch.compiler.is_compiling() and rules.group_in(vars(layer)).size() > 1
+    return state.overlaps and not torch.compiler.is_compiling() and rules.group_in(vars(layer)).size() > 1
 
 
 def _why_refused(forward: Any, layer: Any, ids: Tensor) -> str | None:

@@ -22,7 +22,7 @@ from mc2.layers import fp8_rules
 from mc2.layers.experts import expert_linears, grouped
 from mc2.moe import routed, rules
 from mc2.moe.experts import Experts
-from mc2.ops.fallback import Refusal, fall_back, fuses
+from mc2.ops.fallback import Refusal, fall_back, overlaps
 
 FEATURE = Feature("the MoE overlap")
 
@@ -32,15 +32,15 @@ FEATURE = Feature("the MoE overlap")
 def _call(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """At the call, because MindSpeed replaces MoELayer and its forward, and may do so again after enable()."""
     call, settings = functools.partial(stock, layer, *args, **kwargs), current_settings()
-    if not state.enabled:
+    if not (state.overlaps or fp8_rules.is_on()):
         return call()
     if settings.precision == "fp8" and not fp8_rules.casts(layer):
         settings = dataclasses.replace(settings, precision="full")
     reason = rules.refusal(layer, settings)
-    if reason and settings.precision == "fp8":
-        _enter_experts(layer.experts)
-    if fuses(reason):
+    if overlaps(reason):
         return _fused(call, layer, settings)
+    if settings.precision == "fp8":
+        _enter_experts(layer.experts)
     return fall_back(call, _refusal(reason or "", layer, args[0] if args else kwargs["hidden_states"]))
 
 

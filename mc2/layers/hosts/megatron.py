@@ -22,7 +22,7 @@ from mc2.core.origin import unwrapped
 from mc2.core.patching import Patch
 from mc2.layers import fp8_rules
 from mc2.layers.hosts import megatron_rules as rules
-from mc2.layers.run import NO_ADDONS, LayerCall, NothingToHide, addons_of, is_running, run
+from mc2.layers.run import LayerCall, NothingToHide, addons_of, is_plain, is_running, may_have_precision, run
 
 _MATMUL = "_forward_impl"
 Lookup = Callable[[], Any]
@@ -72,7 +72,7 @@ def _entered(cls: Any) -> type:
 
 def at_matmul(layer: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """Stands for one of Megatron's two linear functions. ``layer`` is None if the caller is not known."""
-    if not state.enabled and addons_of(layer) is NO_ADDONS:
+    if not state.overlaps and is_plain(layer):
         return stock(*args, **kwargs)
     if is_dynamo_compiling():  # the graph breaks here: the choice reads live attributes, and main_grad is a side effect
         return _uncompiled_matmul(layer, stock, *args, **kwargs)
@@ -153,7 +153,7 @@ def _matmul_entry(stock: Lookup) -> property:
 def _row_entry(stock: Lookup) -> Callable[..., Any]:
     @functools.wraps(stock())
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 1 and (state.enabled or addons_of(layer).precision is not None):
+        if len(args) + len(kwargs) == 1 and (state.overlaps or may_have_precision(layer)):
             x = args[0] if args else kwargs["input_"]
             result = (_uncompiled_row if is_dynamo_compiling() else _row)(layer, stock(), x)
             if result is not None:

@@ -19,7 +19,7 @@ from mc2.core.origin import defining_module, unwrapped
 from mc2.core.patching import Patch, put
 from mc2.layers.hosts import megatron
 from mc2.layers.hosts import megatron_rules as rules
-from mc2.layers.run import NO_ADDONS, LayerCall, addons_of, is_running, run
+from mc2.layers.run import LayerCall, addons_of, is_plain, is_running, run
 
 _LINEARS = "mindspeed.te.pytorch.module.linear"
 _NORM_LINEARS = "mindspeed.te.pytorch.module.layernorm_column_parallel_linear"
@@ -72,7 +72,7 @@ def _forward_entry(module: str, stock: megatron.Lookup) -> Callable[..., Any]:
 
     @functools.wraps(stock())
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not state.enabled and addons_of(layer) is NO_ADDONS:
+        if not state.overlaps and is_plain(layer):
             return stock()(layer, *args, **kwargs)
         return (uncompiled if is_compiling() else enter)(layer, unwrapped(stock()), args, kwargs)
 

@@ -18,7 +18,7 @@ from mc2.core.origin import unwrapped
 from mc2.core.patching import Feature, Patch, around
 from mc2.layers.hosts import megatron
 from mc2.layers.hosts import megatron_rules as rules
-from mc2.layers.run import LayerCall, addons_of, is_running, run
+from mc2.layers.run import LayerCall, is_running, may_have_precision, run
 
 _MODULE = "mindspeed_llm.tasks.posttrain.lora.cc_lora_forward"
 _FUNCTIONS = ("column_cc_lora_parallel_linear_forward", "row_cc_lora_parallel_linear_forward")
@@ -40,7 +40,7 @@ def _forward(
     stock: Callable[..., Any], input_: Tensor, base_layer: Any, weight_a: Tensor, weight_b: Tensor, scaling: float
 ) -> Any:
     layer, theirs = base_layer, functools.partial(unwrapped(stock), input_, base_layer, weight_a, weight_b, scaling)
-    if not (state.enabled or addons_of(layer).precision) or megatron.is_column(layer) is None or is_running(layer):
+    if not (state.overlaps or may_have_precision(layer)) or megatron.is_column(layer) is None or is_running(layer):
         return theirs()
     call, weight = megatron.describe(layer), layer.weight.detach()  # MindSpeed-LLM never gives it a gradient
     bias, returned_bias = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
