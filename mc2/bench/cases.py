@@ -156,7 +156,7 @@ class Cases:
 
     def step(self, model: Model, frozen: bool) -> list[Variant]:
         """Forward, backward and an SGD update of a two-layer GPT."""
-        options = {"ffn_hidden_size": model.ffn, "num_query_groups": model.query_groups}
+        options = {"ffn_hidden_size": model.ffn, "num_query_groups": model.query_groups, "kv_channels": model.head_size}
         style = _LLAMA if model.llama_style else {}
         config = gpt.transformer_config(model.hidden, model.heads, 2, self._dtype, **options, **style)
         network = gpt.build_gpt(config, model.vocabulary, model.length, self._device)

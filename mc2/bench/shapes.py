@@ -1,4 +1,4 @@
-"""The shapes and the named models that the benchmark runs."""
+"""The shapes and the named models that the benchmark runs, and that ``mc2 estimate`` models."""
 
 import argparse
 import math
@@ -26,12 +26,22 @@ class Model(NamedTuple):
     length: int
     batch: int
     llama_style: bool = True
+    head_size: int | None = None  # if it is not hidden / heads
+
+    @property
+    def attended(self) -> int:
+        """The width of attention's output."""
+        return self.heads * self.head_size if self.head_size else self.hidden
+
+    @property
+    def qkv(self) -> int:
+        return self.attended + 2 * self.query_groups * (self.attended // self.heads)
 
     def linears(self, world: int) -> list[tuple[str, Shape]]:
-        rows, qkv = self.length * self.batch, self.hidden + 2 * self.query_groups * (self.hidden // self.heads)
+        rows = self.length * self.batch
         return [
-            ("column", Shape(rows, self.hidden, qkv // world)),
-            ("row", Shape(rows, self.hidden // world, self.hidden)),
+            ("column", Shape(rows, self.hidden, self.qkv // world)),
+            ("row", Shape(rows, self.attended // world, self.hidden)),
             ("column", Shape(rows, self.hidden, self.ffn * (2 if self.llama_style else 1) // world)),
             ("row", Shape(rows, self.ffn // world, self.hidden)),
         ]
@@ -50,6 +60,8 @@ MODELS = {
     "llama2-70b": Model(8192, 28672, 64, 8, 32000, 4096, 1),
     "qwen2.5-7b": Model(3584, 18944, 28, 4, 152064, 4096, 1),
     "qwen2.5-72b": Model(8192, 29568, 64, 8, 152064, 4096, 1),
+    "qwen3-8b": Model(4096, 12288, 32, 8, 151936, 4096, 1),
+    "qwen3-32b": Model(5120, 25600, 64, 8, 151936, 4096, 1, head_size=128),
 }
 DEFAULT_SHAPE, MOE_SHAPE = Shape(2048, 1024, 1024), Shape(1024, 1024, 512)
 
