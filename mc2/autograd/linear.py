@@ -83,6 +83,7 @@ class SavedLinear(torch.autograd.Function):
         (weight, *saved), (options, scale, make_input, accumulate_into) = ctx.saved_tensors, ctx.state
         x = restore(saved[0] if make_input is None else make_input(*saved).to(grad.dtype), scale)
         needs_input, _, needs_bias, *others = ctx.needs_input_grad
+        side_tensors = side_tensors if others[-1] else ()
         grad_input, grad_weight, moved = passes.backward(
             grad, x, weight if needs_input else None, options, side_tensors, accumulate_into
         )

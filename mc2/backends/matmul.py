@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mc2.backends import TRANSFERS, reference, scaled
-from mc2.backends.ascend import operators
+from mc2.backends import TRANSFERS, scaled
+from mc2.backends.ascend import beside, operators
 from mc2.backends.pieces import Piece
 from mc2.core.call import GATHER, REFERENCE, BackendPlan, OverlappedWork, SharedCall
 from mc2.core.eight_bit import Operand, Quantized, scaled_like, values_of
@@ -33,10 +33,9 @@ def run(
 ) -> Product:
     """``x`` is a contiguous matrix, and ``w`` has any strides."""
     if plan.backend == "ascend":
-        # The side tensors have arrived before the operator starts, so it never shares its communicator.
-        side_tensors = side_tensors and [reference.move(call, side_tensor) for side_tensor in side_tensors]
+        waits = [beside.start(call, side_tensor) for side_tensor in side_tensors]
         out, gathered = operators.run(call, x, w)
-        return Product(out, gathered, side_tensors)
+        return Product(out, gathered, [wait() for wait in waits])
     transfers = TRANSFERS[plan.backend]
     by_kernel = plan != REFERENCE and scaled.takes(x, w, call.dtype)
     matrix = scaled.laid_out(w) if by_kernel else w.to(call.dtype)

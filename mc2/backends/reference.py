@@ -1,6 +1,6 @@
 """The plain collective and one callback. It takes every call, and overlaps nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 from torch import Tensor
@@ -32,18 +32,31 @@ def reduce(
 
 def move(call: SharedCall, x: Tensor, may_overwrite: bool = False) -> Tensor:
     """The call's transfer of a whole matrix."""
+    return start(call, x, async_op=False, may_overwrite=may_overwrite)()
+
+
+def start(call: SharedCall, x: Tensor, async_op: bool, may_overwrite: bool = False) -> Callable[[], Tensor]:
+    """The same, as the function that gives the result. With ``async_op`` the transfer is in flight until then."""
+    work = None
     if call.op == GATHER:
-        sent = collectives.movable(x)
-        gathered = sent.new_empty(len(call.shards) * max(call.shards), x.shape[1])
-        if gathered.numel():
-            collectives.all_gather(gathered, padding.pad(sent, call), call.group)
-        return padding.squeeze(gathered, call).view(x.dtype)
-    if call.op == SCATTER:
-        out = x.new_empty(max(call.shards), x.shape[1])
+        sent = padding.pad(collectives.movable(x), call)
+        out = sent.new_empty(len(call.shards) * max(call.shards), x.shape[1])
+        if out.numel():
+            work = collectives.all_gather(out, sent, call.group, async_op)
+    elif call.op == SCATTER:
+        sent, out = padding.spread(x, call), x.new_empty(max(call.shards), x.shape[1])
         if x.numel():
-            collectives.reduce_scatter(out, padding.spread(x, call), call.group)
-        return padding.trim(out, call)
-    out = x if may_overwrite else x.clone()
-    if x.numel():
-        dist.all_reduce(out, group=call.group)
-    return out
+            work = collectives.reduce_scatter(out, sent, call.group, async_op)
+    else:
+        out = x if may_overwrite else x.clone()
+        if x.numel():
+            work = dist.all_reduce(out, group=call.group, async_op=async_op)
+
+    def wait() -> Tensor:
+        if work is not None:
+            work.wait()
+        if call.op == GATHER:
+            return padding.squeeze(out, call).view(x.dtype)
+        return padding.trim(out, call) if call.op == SCATTER else out
+
+    return wait

@@ -19,7 +19,7 @@ _TRANSFERS = {
 def summary(entries: Iterable[Any]) -> str:
     """The distinct paths of a report's transfers, as in "ascend + pipelined (collective x1)"."""
     plans: dict[str, list[str]] = {}
-    # An adapter's own transfer is always a plain collective beside an operator.
+    # An adapter's own transfer may be a plain collective before an operator.
     moved = [e for e in entries if e.bytes and (e.backend != "reference" or e.operation not in _BARE)]
     for backend, _, plan in sorted({entry.path.partition(" ") for entry in moved}):
         plans.setdefault(backend, []).append(plan.strip("()"))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.autograd.functions import linear
+from mc2.autograd.in_place import Origin
 from mc2.autograd.linear import Recomputation, carry
 from mc2.autograd.passes import LOCAL, Layout, LinearOptions
 from mc2.autograd.precision import FP8, Precision
@@ -20,6 +21,7 @@ from mc2.core.config import current_settings
 from mc2.core.errors import Mc2ValueError
 from mc2.layers import fp8_rules
 from mc2.ops.fallback import Refusal, fall_back, overlaps
+from mc2.ops.operations import moving
 
 
 class NothingToHide(str):
@@ -42,8 +44,8 @@ class LowRankUpdate(Protocol):
     def down(self, call: LayerCall, x: Tensor, recomputation: Recomputation | None, /) -> Tensor:
         """The product with the first factor. It travels with the base's transfer, as a side tensor."""
 
-    def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor, /) -> Tensor:
-        """Add the update to ``out``, in place."""
+    def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor, origin: Origin | None = None, /) -> Tensor:
+        """Add the update to ``out``, in place, by ``add_product_``."""
 
 
 class AddOns(NamedTuple):
@@ -117,7 +119,13 @@ def _fused(
     recomputation = _recomputation_of(x)
     if adapter is None:
         return linear(x, weight, bias, options, recomputation)
-    return adapter.up(call, *linear(x, weight, bias, options, recomputation, adapter.down(call, x, recomputation)))
+    side_tensor, backward = adapter.down(call, x, recomputation), call.layout.backward
+    if x.requires_grad or backward is None or not side_tensor.requires_grad:
+        return adapter.up(call, *linear(x, weight, bias, options, recomputation, side_tensor))
+    # A first layer has no input gradient, whose matmul would hide the transfer of the side tensor's gradient.
+    out, moved = linear(x, weight, bias, options, recomputation, side_tensor.detach())
+    moving_back = partial(moving, backward, parallel=options.parallel, backward=True, overlapped=True)
+    return adapter.up(call, out, moved.detach(), Origin(side_tensor, moving_back))
 
 
 def _stock(call: LayerCall, x: Tensor, stock: Callable[[], Tensor], adapter: LowRankUpdate | None) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from mc2.autograd.functions import linear as one_linear
 from mc2.autograd.grouped import grouped_linear
-from mc2.autograd.in_place import add_product_
+from mc2.autograd.in_place import Origin, add_product_
 from mc2.autograd.linear import Recomputation, carry
 from mc2.autograd.passes import COLUMN_WHOLE_SEQUENCE, LOCAL, ROW_WHOLE_SEQUENCE, LinearOptions
 from mc2.autograd.sums import sum_gradient
@@ -91,9 +91,9 @@ class Adapter(AddOn):
             recomputation = Recomputation(lambda kept, *rest: make(*rest) * kept * scale, (kept, *recomputation.inputs))
         return one_linear(x, a, None, LinearOptions(LOCAL, parallel_context(call.group)), recomputation)
 
-    def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor) -> Tensor:
+    def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor, origin: Origin | None = None) -> Tensor:
         b = call.module.lora_B if self._linear.is_column else _replica(call, call.module.lora_B)
-        return add_product_(out, side_tensor.to(out.dtype), b.to(out.dtype), self.options.scale)
+        return add_product_(out, side_tensor.to(out.dtype), b.to(out.dtype), self.options.scale, origin)
 
     def for_experts(self, layers: Sequence[Any], dtype: torch.dtype) -> Callable[[Tensor, slice, Groups], Tensor]:
         """The update of one linear of all the grouped experts, which are ``layers``. Some may have no adapter."""

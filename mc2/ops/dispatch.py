@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2.backends import TRANSFERS, matmul, pipelined, reference, schedules
-from mc2.backends.ascend import limits, moe_operators, operators
+from mc2.backends.ascend import beside, limits, moe_operators, operators
 from mc2.backends.exchange import Wait
 from mc2.backends.matmul import Product
 from mc2.backends.pieces import Consume, Piece, Produce, piece_of
@@ -27,7 +27,7 @@ from mc2.ops import checking, reporting, tuning
 
 Result = TypeVar("Result")
 
-_BEFORE_AN_OPERATOR = "an adapter's transfer must end before a fused operator starts"
+_BESIDE_AN_OPERATOR = "an adapter's transfer, on a second communicator beside the fused operator"
 _MOST_REMEMBERED = 4096  # calls of one group
 
 
@@ -131,7 +131,9 @@ def _decide_and_multiply(
     product = run(call, decision, lambda: matmul.run(call, plan, x, w, side, work), check)
     if plan == ASCEND:
         for width in call.side_widths:
-            reporting.record(call.bare(width), REFERENCE, _BEFORE_AN_OPERATOR, _BEFORE_AN_OPERATOR, parallel.layer)
+            exposed_because = beside.why_exposed(call)
+            path, reason = (REFERENCE, exposed_because) if exposed_because else (ASCEND, _BESIDE_AN_OPERATOR)
+            reporting.record(call.bare(width), path, reason, exposed_because, parallel.layer)
         if not (side or parallel.settings.check):
             _remember(call, parallel.settings, decision.reason)
     return product

@@ -65,7 +65,7 @@ def _judge_path(check: Check, entries: list[Any], device: torch.device, in_piece
     wants_operators = check.needs_operators and mc2.turbo_config.wants_operators(device)
     verdict = OK, ""
     for operation in check.operations:
-        # Some calls leave the operators by design, such as an adapter's small ones. So one of each kind is enough.
+        # Some calls leave the operators by design, as a trainable column's backward does. One of each kind is enough.
         names = (operation, operation.replace(MATMUL, EXPERTS))
         calls = [e for e in entries if e.operation in names and e.dtype.endswith(check.dtype_suffix)]
         if not calls:

@@ -14,13 +14,13 @@ from torch.nn import Identity
 import mc2
 from mc2.core.log import logger
 from mc2.lora.injection import adapters_of
-from tests.support import fake_mindspeed, models, strict_transport
+from tests.support import fake_mindspeed, fake_npu, models, strict_transport
 from tests.support.adapters import adapted, adapted_layer, seeded
 from tests.support.fake_mindspeed import classes, default_spec, installed
 from tests.support.layers import assert_as_stock, layer_of, outcome
 from tests.support.pool import device, on_ranks
 from tests.support.timeline import exposed, timeline
-from tests.support.unsharded import Case, integers, paths
+from tests.support.unsharded import Case, integers, paths, within_limits
 
 pytestmark = pytest.mark.megatron
 KINDS = ("column", "row", "norm")
@@ -252,6 +252,20 @@ def test_lora_fusion_is_fused_with_its_own_gradients(kind):
     assert exposed(events) == []
     with pytest.raises(ValueError, match="both mc2's LoRA and another package's"):
         lora_fusion(kind, adapted_layer(case)[0].layer, case.x)
+
+
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize("kind", ["column", "row"])
+@installed()
+def test_lora_fusions_own_transfers_run_beside_the_operators(kind):
+    case = within_limits(kind, trains="", group=models.start())
+    expected = lora_fusion(kind, layer := layer_of(case), case.x)
+    mc2.enable()
+    with fake_npu.installed() as fake:
+        found = lora_fusion(kind, layer, case.x)
+    assert fake.transfers_beside == [1, 1]
+    for mine, theirs in zip((found[0], *found[2]), (expected[0], *expected[2]), strict=True):
+        assert (mine - theirs).norm() < 0.01 * theirs.norm()
 
 
 @on_ranks(2)

@@ -12,7 +12,7 @@ import mc2
 from mc2.layers.model_layers import parallel_linears, shard_of
 from mc2.lora.adapter import split_dims
 from mc2.lora.injection import adapters_of
-from tests.support import fake_npu, models
+from tests.support import models
 from tests.support.adapters import RANK, adapted, adapted_layer, assert_same_parameters, snapshot
 from tests.support.models import Trainer, assert_agree
 from tests.support.pool import on_ranks, run_on
@@ -63,17 +63,6 @@ def test_one_full_width_transfer_each_way_and_nothing_large_is_kept_or_formed(ki
     assert [t.shape[1] for t in backward.sent if t.shape[1] != RANK] == [width]
     assert max(t.numel() for t in saved if t.data_ptr() != layer.weight.data_ptr()) == case.x.numel()
     assert not {(12, 16), (16, 12)} & (forward.shapes | backward.shapes)
-
-
-@on_ranks(2, cpu_only=True)
-@both
-def test_the_base_reaches_the_fused_operators(kind):
-    case = Case(kind, k=256, n=256, dtype=torch.bfloat16, trains="x", group=models.start())
-    layer = adapted_layer(case)[0].layer
-    with fake_npu.installed():
-        mc2.enable(backend="ascend")
-        layer(case.x)[0].backward(case.grad)
-    assert len([e for e in mc2.report() if (e.k, e.n, e.backend) == (256, 256, "ascend")]) == 2
 
 
 @on_ranks(2)

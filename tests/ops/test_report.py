@@ -10,10 +10,9 @@ import torch
 import mc2
 from mc2.autograd.sums import sum_gradient
 from mc2.core.log import logger
-from tests.support import fake_npu, models
-from tests.support.layers import layer_of
+from tests.support import models
 from tests.support.pool import on_ranks
-from tests.support.unsharded import Case, paths, within_limits
+from tests.support.unsharded import Case, paths
 
 
 @on_ranks(2, cpu_only=True)
@@ -137,20 +136,6 @@ def test_every_pipeline_stage_logs_its_own_lines():
 def test_the_sum_of_a_replicated_gradient_is_counted_as_exposed():
     sum_gradient(torch.ones(5, requires_grad=True), torch.distributed.group.WORLD).sum().backward()
     assert [(entry.operation, entry.bytes, entry.overlapped) for entry in mc2.report()] == [("all_reduce", 40, False)]
-
-
-@pytest.mark.megatron
-@on_ranks(2, cpu_only=True)
-def test_an_adapters_transfer_before_a_fused_operator_is_counted_as_exposed():
-    case = within_limits("column", trains="", group=models.start())
-    layer = mc2.lora.inject(layer_of(case), rank=4, targets="*")
-    mc2.enable()
-    with fake_npu.installed():
-        layer(case.x)
-    assert [(e.operation, e.k, e.overlapped) for e in mc2.report()] == [
-        ("all_gather_matmul", 256, True),
-        ("all_gather", 4, False),
-    ]
 
 
 @pytest.mark.megatron

@@ -1,5 +1,8 @@
 """The fake must refuse what an NPU refuses, or the tests that stand on it show nothing."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,3 +30,24 @@ def test_hccl_takes_fewer_dtypes_and_layouts_than_gloo():
     with fake_npu.installed(fake_npu.ASCEND_950):
         dist.all_reduce(doubles)
     assert doubles.tolist() == octets.tolist() == [2, 2]
+
+
+@on_ranks(2, cpu_only=True)
+def test_an_operator_runs_only_beside_collectives_of_other_communicators_and_never_in_aiv_mode():
+    x, other = torch.ones(2, 256, dtype=torch.bfloat16), dist.new_group()
+    with fake_npu.installed() as fake:
+        hcom = fake.communicator(dist.group.WORLD).get_hccl_comm_name(dist.get_rank())
+
+        def operator_beside(group):
+            work = dist.all_reduce(torch.ones(2), group=group, async_op=True)
+            try:
+                fake.npu_all_gather_base_mm(x, x.t(), hcom, 2)
+            finally:
+                work.wait()
+
+        with pytest.raises(fake_npu.Refused, match="in flight on the operator's communicator"):
+            operator_beside(dist.group.WORLD)
+        with mock.patch.dict(os.environ, HCCL_OP_EXPANSION_MODE="AIV"), pytest.raises(fake_npu.Refused, match="AIV"):
+            operator_beside(other)
+        operator_beside(other)
+    assert fake.transfers_beside == [1]

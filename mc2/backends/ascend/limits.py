@@ -47,6 +47,7 @@ class Agreement:
 
     refusal: str | None
     int8_refusal: str | None
+    second_communicator_refusal: str | None = None
 
     @property
     def uses_aiv(self) -> bool:
@@ -119,14 +120,21 @@ def _vote(call: SharedCall) -> Agreement:
     taken = family.one_communicator and any(not each.refusal and group in live for group, each in agreements.items())
     is_int8 = call.quantized == torch.int8
     obstacle = _aiv_obstacle(call.group) if is_int8 else "the group began in the operators' 16-bit mode"
-    votes = collectives.share((socket.gethostname(), taken, obstacle), call.group, call.device)
-    machines, anyone_taken, obstacles = zip(*votes, strict=True)
+    vote = (socket.gethostname(), taken, obstacle, _second_communicator_obstacle())
+    machines, anyone_taken, *obstacles = zip(*collectives.share(vote, call.group, call.device), strict=True)
     reason = None
     if family.one_machine and len(set(machines)) > 1:
         reason = f"{family.name} fuses within one machine only, and the group spans {len(set(machines))}"
     elif any(anyone_taken):
         reason = f"{family.name} fuses on one communicator only, and another group has it"
-    return agreements.setdefault(call.group, Agreement(reason, next(filter(None, obstacles), None)))
+    return agreements.setdefault(call.group, Agreement(reason, *(next(filter(None, each), None) for each in obstacles)))
+
+
+def _second_communicator_obstacle() -> str | None:
+    """In the AIV modes a collective waits for its peers on the cores that the operator needs, so the two could hang."""
+    if (mode := os.environ.get("HCCL_OP_EXPANSION_MODE", "")).startswith("AIV"):
+        return f"HCCL_OP_EXPANSION_MODE={mode} lets no adapter's transfer run beside a fused operator"
+    return None
 
 
 def _aiv_obstacle(group: ProcessGroup) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from mc2.autograd.in_place import add_product_
+from mc2.autograd.in_place import Origin, add_product_
 from mc2.autograd.passes import LOCAL
 from mc2.core import state
 from mc2.core.origin import unwrapped
@@ -32,8 +32,8 @@ class _Factors(NamedTuple):
     def down(self, call: LayerCall, x: Tensor, *_: Any) -> Tensor:
         return F.linear(x, self.a)
 
-    def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor) -> Tensor:
-        return add_product_(out, side_tensor, self.b, self.scale)
+    def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor, origin: Origin | None = None) -> Tensor:
+        return add_product_(out, side_tensor, self.b, self.scale, origin)
 
 
 def _forward(

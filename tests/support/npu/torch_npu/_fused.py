@@ -6,11 +6,13 @@ Their limits are written out from the vendor's documents, and share nothing with
 import collections
 import os
 import types
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from ._eight_bit import FP8, EightBitOperators, as_dtype, require_scale
+from ._hccl import in_flight, require_free_for_an_operator
 from ._operators import npu_grouped_matmul
 from ._rules import A2, A3, ASCEND_950, is_on_cpu, require
 
@@ -24,6 +26,9 @@ class FakeTorchNpu(EightBitOperators, types.ModuleType):
         self.npu = types.SimpleNamespace(get_soc_version=lambda: soc)
         self.npu.utils = types.SimpleNamespace(get_cann_version=lambda: self.cann)
         self.cann, self.hccl_config = "8.3.RC1", {}
+        self.transfers_beside = []  # how many were in flight during each fused operator
+        self.group_options = []  # each that was made for a new group
+        self._C = mock.Mock(**{"_distributed_c10d.ProcessGroupHCCL.Options": self._new_options})
         self.calls, self.kernels = [], collections.Counter()  # the fused operators, and the others
         self.ranks_per_machine = 8
         self.megabyte = 2**20  # a test may shrink it, to reach the MoE operators with few rows
@@ -32,6 +37,10 @@ class FakeTorchNpu(EightBitOperators, types.ModuleType):
         schema = "bias, gather_index, gather_output, comm_turn"
         schema += takes_int8 * ", x1_scale, x2_scale, output_dtype, comm_mode"
         self.npu_all_gather_base_mm = _with_schema(self.npu_all_gather_base_mm, schema)
+
+    def _new_options(self):
+        self.group_options.append(types.SimpleNamespace(hccl_config={}))
+        return self.group_options[-1]
 
     def get_backend(self, real):
         """What replaces ``ProcessGroup._get_backend``."""
@@ -46,12 +55,15 @@ class FakeTorchNpu(EightBitOperators, types.ModuleType):
             self._groups[name] = group
             return name
 
-        options = types.SimpleNamespace(hccl_config=self.hccl_config)
+        timeout = group._get_backend(torch.device("cpu")).options._timeout
+        options = types.SimpleNamespace(hccl_config=self.hccl_config, _timeout=timeout)
         return types.SimpleNamespace(get_hccl_comm_name=get_hccl_comm_name, options=options)
 
     def _group(self, hcom, comm_mode=None):
         require(isinstance(hcom, str) and hcom.endswith(f"/{self.generation}"), "no such communicator")
         group = self._groups[hcom]
+        require_free_for_an_operator(group)
+        self.transfers_beside.append(len(in_flight))
         self._used = {used for used in self._used if used in dist.distributed_c10d._world.pg_map} | {group}
         require(self.soc != A2 or len(self._used) == 1, "one communicator on A2")
         machines = {rank // self.ranks_per_machine for rank in dist.get_process_group_ranks(group)}

@@ -1,6 +1,7 @@
 """What HCCL refuses and gloo takes, from torch_npu's ProcessGroupHCCL.cpp and HCCLUtils.cpp."""
 
 import functools
+import os
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,31 @@ _MOVED = _SUMMED | _WIDENED | {torch.float64}
 _SUMMED_ON_950 = {torch.float64, torch.uint64}
 _MOVED_ON_950 = {torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2}
 _BITWISE = (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)
+
+in_flight = {}
+"""The group of each transfer that has been started and not yet awaited."""
+
+
+class _Work:
+    def __init__(self, work, group):
+        self._work, in_flight[self] = work, group
+
+    def wait(self, *args, **kwargs):
+        in_flight.pop(self, None)
+        return self._work.wait(*args, **kwargs)
+
+    def __getattr__(self, name):
+        return getattr(self._work, name)
+
+
+def require_free_for_an_operator(group):
+    """An operator takes its communicator's buffer, and no stream orders it after that communicator's collectives.
+
+    Those of other communicators may run beside it, but HCCL's manual rules that out for the AIV mode.
+    """
+    require(group not in in_flight.values(), "a collective is in flight on the operator's communicator")
+    is_aiv = os.environ.get("HCCL_OP_EXPANSION_MODE") in ("AIV", "AIV_ONLY")
+    require(not (is_aiv and in_flight), "AIV runs no communicators in parallel")
 
 
 def checked_methods(soc, is_hccl):
@@ -47,6 +73,7 @@ def _checked(method, name, dtypes, is_hccl):
                 alone = argument[0] if isinstance(argument, list) and len(argument) == 1 else argument
                 if isinstance(alone, torch.Tensor):
                     require(alone.is_contiguous(), f"HCCL {name}: tensors must be contiguous")
+            return _Work(method(group, *args, **kwargs), group)
         return method(group, *args, **kwargs)
 
     return call
