@@ -9,11 +9,9 @@ from torch import Tensor
 
 from mc2.autograd.first_order import first_order_only
 from mc2.backends.pieces import Piece
-from mc2.core.call import GATHER, SCATTER, ParallelContext
+from mc2.core.call import GATHER, LOOKUP, SCATTER, ParallelContext
 from mc2.ops import dispatch
 from mc2.ops.operations import as_matrix, move, shaped, transfer_call
-
-_COMPUTE = "lookup"
 
 
 def embedding(
@@ -53,7 +51,7 @@ class _Embedding(torch.autograd.Function):
             torch.index_select(weight.detach(), 0, piece.read(rows), out=out).masked_fill_(piece.read(blank), 0)
 
         shape = torch.Size((*ids.shape, weight.shape[1]))
-        call, outer = transfer_call(SCATTER, _COMPUTE, shape, weight, parallel)
+        call, outer = transfer_call(SCATTER, LOOKUP, shape, weight, parallel)
         out = shaped(dispatch.reduce(call, parallel, produce), outer)
         return out if added is None else out.add_(added.narrow(0, parallel.group.rank() * len(out), len(out)))
 
@@ -78,6 +76,6 @@ class _Embedding(torch.autograd.Function):
             total = zeros if main_grad is None else main_grad
             total.index_add_(0, piece.read(rows), arrived.masked_fill(piece.read(blank), 0).to(total.dtype))
 
-        call, outer = transfer_call(GATHER, _COMPUTE, grad.shape, grad, ctx.parallel, is_backward=True)
+        call, outer = transfer_call(GATHER, LOOKUP, grad.shape, grad, ctx.parallel, is_backward=True)
         kept = dispatch.gather(call._replace(keep_gathered=keeps), ctx.parallel, as_matrix(grad), consume)
         return dense(), None if kept is None else shaped(kept, outer), None, None, None, None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mc2.backends import scaled
+from mc2.backends.pieces import Columns
 from mc2.core.eight_bit import Operand, values_of
 from mc2.core.ranges import phase
 
@@ -14,11 +15,18 @@ EXTENSION = "fused_weight_gradient_mlp_cuda"
 """Apex's module of accumulating matmuls. Megatron imports it if it can; MindSpeed supplies one for NPUs."""
 
 
-def weight_gradient(x: Operand, grad: Operand, accumulate_into: Any, dtype: torch.dtype) -> Tensor | None:
+def weight_gradient(x: Operand, grad: Operand | Columns, accumulate_into: Any, dtype: torch.dtype) -> Tensor | None:
     """``grad.T @ x`` for autograd, unless it can go straight into ``accumulate_into.main_grad``."""
     with phase("weight_grad"):
         main_grad = getattr(accumulate_into, "main_grad", None)
-        if scaled.takes(transposed := grad.t(), x, dtype):
+        if isinstance(grad, Columns):  # each block gives some rows of the gradient
+            x, widths = x.to(dtype), [block.shape[1] for block in grad]
+            whole = x.new_empty(sum(widths), x.shape[1]) if main_grad is None else main_grad
+            for block, rows in zip(grad, whole.split(widths), strict=True):
+                torch.mm(block.t(), x, out=rows) if main_grad is None else _accumulate_fastest(x, block, rows)
+            if main_grad is None:
+                return whole
+        elif scaled.takes(transposed := grad.t(), x, dtype):
             precise = dtype if main_grad is None else main_grad.dtype  # a sum over tokens can overflow fp16
             product = scaled.multiply(transposed, x, values_of(x).new_empty(grad.shape[1], x.shape[1], dtype=precise))
             if main_grad is None:

@@ -1,12 +1,12 @@
 """The usual callback: a matmul for each piece, or else the vendor's operator for the whole."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mc2.backends import TRANSFERS, scaled
+from mc2.backends import TRANSFERS, features, scaled
 from mc2.backends.ascend import beside, operators
 from mc2.backends.pieces import Piece
 from mc2.core.call import GATHER, REFERENCE, BackendPlan, OverlappedWork, SharedCall
@@ -16,7 +16,7 @@ from mc2.core.ranges import phase
 
 class Product(NamedTuple):
     out: Tensor
-    gathered: Tensor | None  # the input, if the call keeps it
+    gathered: Any  # the input, if the call keeps it: a tensor, or in backward perhaps Columns
     side_tensors: Sequence[Tensor]
 
 
@@ -36,6 +36,11 @@ def run(
         waits = [beside.start(call, side_tensor) for side_tensor in side_tensors]
         out, gathered = operators.run(call, x, w)
         return Product(out, gathered, [wait() for wait in waits])
+    if plan.schedule == "features":
+        a, b = x.to(call.dtype), w.to(call.dtype)
+        if call.op == GATHER:
+            return Product(*features.gather_matmul(call, plan, a, b, side_tensors))
+        return Product(*features.matmul_scatter(call, plan, a, b, side_tensors, work))
     transfers = TRANSFERS[plan.backend]
     by_kernel = plan != REFERENCE and scaled.takes(x, w, call.dtype)
     matrix = scaled.laid_out(w) if by_kernel else w.to(call.dtype)
@@ -49,12 +54,11 @@ def run(
     out = call.new_rows(call.rows)
     scales = [x.scale] if isinstance(x, Quantized) and not x.is_per_tensor else []
 
-    def consume(piece: Piece, rows: Tensor, side_rows: Sequence[Tensor]) -> None:
-        operand = Quantized(rows, side_rows[0]) if scales else scaled_like(x, rows)
+    def consume(piece: Piece, rows: Tensor, scale_rows: Sequence[Tensor]) -> None:
+        operand = Quantized(rows, scale_rows[0]) if scales else scaled_like(x, rows)
         piece.write(out, lambda place: multiply(operand, matrix, place))
 
-    moved = transfers.gather(call, plan, values_of(x), consume, [*scales, *side_tensors])
-    return Product(out, moved.rows, moved.side_tensors[len(scales) :])
+    return Product(out, *transfers.gather(call, plan, values_of(x), consume, side_tensors, scales))
 
 
 def _read(piece: Piece, x: Operand) -> Operand:

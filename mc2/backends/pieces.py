@@ -40,9 +40,13 @@ class Piece(NamedTuple):
 
 
 Consume = Callable[[Piece, Tensor, Sequence[Tensor]], object]
-"""Takes a piece, its gathered rows, and its rows of each side tensor."""
+"""Takes a piece, its gathered rows, and its rows of each matrix of scales."""
 Produce = Callable[[Piece, Tensor], object]
 """Takes a piece, and fills the second argument with this rank's term of its sum."""
+
+
+class Columns(list[Tensor]):
+    """A matrix as the blocks of its columns, which were gathered one by one. Joining them would copy it all."""
 
 
 class Moved(NamedTuple):

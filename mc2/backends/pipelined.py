@@ -7,8 +7,8 @@ A round holds rows of every peer, so all links of a mesh are busy, and its callb
 """
 
 from collections import deque
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, pairwise
 
 from torch import Tensor
 
@@ -18,21 +18,46 @@ from mc2.backends.pieces import Consume, Moved, Piece, Produce, Round, bounds, p
 from mc2.core.call import ALL_REDUCE, GATHER, BackendPlan, OverlappedWork, SharedCall
 
 
-def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, side_tensors: Sequence[Tensor]) -> Moved:
+def gather(
+    call: SharedCall,
+    plan: BackendPlan,
+    x: Tensor,
+    consume: Consume,
+    side_tensors: Sequence[Tensor],
+    scales: Sequence[Tensor] = (),
+) -> Moved:
     rounds = schedules.rounds(call, plan, call.shards)
     kept = x.new_empty(call.rows, x.shape[1]) if call.keep_gathered else None
     with schedules.exchange(call, plan) as exchange:
-        side_waits = [start(call, exchange, side_tensor) for side_tensor in side_tensors]
-        arriving = deque(_start_gather(exchange, round_, x[round_.own], kept) for round_ in rounds)
+        scale_waits = [start(call, exchange, each) for each in scales]
+        pieces = (_start_gather(exchange, round_, x[round_.own], kept) for round_ in rounds)
+        # The side tensors go last, where the last piece's callback hides them.
+        next_arrival = in_turn(call, chain(pieces, (start(call, exchange, each) for each in side_tensors)))
         if not rounds[0].with_own:
             own = _own_piece(call.shards, call.group.rank())
-            consume(own, x, side_tensors)
+            consume(own, x, scales)
             if kept is not None:
                 own.copy(kept, x)
-        side_tensors = [wait() for wait in side_waits]
+        scales = [wait() for wait in scale_waits]
         for round_ in rounds:
-            consume(round_.piece, arriving.popleft()(), [*map(round_.piece.read, side_tensors)])
-    return Moved(kept, side_tensors)
+            consume(round_.piece, next_arrival(), [*map(round_.piece.read, scales)])
+        return Moved(kept, [next_arrival() for _ in side_tensors])
+
+
+def in_turn(call: SharedCall, transfers: Iterator[Wait]) -> Wait:
+    """Gives each transfer's result in turn. Taking a transfer from the iterator starts it.
+
+    On an accelerator each starts when the one before it has arrived, just ahead of the work that hides it. Megatron
+    asks for one hardware queue, where that work could not start until all transfers issued before it had started.
+    """
+    started = deque(islice(transfers, None if call.device.type == "cpu" else 1))
+
+    def next_arrival() -> Tensor:
+        arrived = started.popleft()()
+        started.extend(islice(transfers, 1))
+        return arrived
+
+    return next_arrival
 
 
 def reduce(

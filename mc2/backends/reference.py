@@ -11,11 +11,21 @@ from mc2.core import collectives
 from mc2.core.call import GATHER, SCATTER, BackendPlan, OverlappedWork, SharedCall
 
 
-def gather(call: SharedCall, plan: BackendPlan, x: Tensor, consume: Consume, side_tensors: Sequence[Tensor]) -> Moved:
-    """Every rank's rows of the contiguous ``x``. They are returned only if ``call.keep_gathered``."""
-    side_tensors, rows = [move(call, side_tensor) for side_tensor in side_tensors], move(call, x)
-    consume(piece_of((0, call.rows)), rows, side_tensors)
-    return Moved(rows if call.keep_gathered else None, side_tensors)
+def gather(
+    call: SharedCall,
+    plan: BackendPlan,
+    x: Tensor,
+    consume: Consume,
+    side_tensors: Sequence[Tensor],
+    scales: Sequence[Tensor] = (),
+) -> Moved:
+    """Every rank's rows of the contiguous ``x``. They are returned only if ``call.keep_gathered``.
+
+    The callback gets the ``scales`` too. The side tensors are only returned.
+    """
+    scales, rows = [move(call, each) for each in scales], move(call, x)
+    consume(piece_of((0, call.rows)), rows, scales)
+    return Moved(rows if call.keep_gathered else None, [move(call, side_tensor) for side_tensor in side_tensors])
 
 
 def reduce(

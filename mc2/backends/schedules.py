@@ -1,28 +1,28 @@
 """The schedules of the pipelined backend, and the fixed rule that chooses one.
 
-collective   a rank multiplies its own rows while one collective for each piece brings or takes the others. The default
+collective   a rank multiplies its own rows while one collective for each piece brings or takes the others
 direct       the same, by point-to-point sends. It also takes uneven shards
 chunked      all-gathers or reduce-scatters, each of which holds rows of every rank
-serial       one transfer beside one whole matmul, for calls too small to cut
+features     all-gathers or reduce-scatters, each of which holds some columns of all rows
+serial       one transfer beside one whole matmul, for calls that cutting would not speed up
 """
 
 import numpy as np
 import torch.distributed as dist
 
+from mc2.backends import costs
+from mc2.backends.costs import OWN_ROWS_APART
 from mc2.backends.exchange import ALL_TO_ALL, COLLECTIVES, SENDS, Exchange
 from mc2.backends.pieces import Round, rounds_of
-from mc2.core.call import ALL_REDUCE, DISPATCH, GATHER, SCATTER, SERIAL, BackendPlan, SharedCall
+from mc2.core.call import ALL_REDUCE, DISPATCH, GATHER, MATMUL, SCATTER, SERIAL, BackendPlan, SharedCall
 from mc2.core.config import Settings
-
-_OWN_ROWS_APART = ("collective", "direct")
 
 # Every piece packs the weight again, which costs about as much as 20 more rows.
 _CPU_PIECE_ROWS = 256
 _CPU_PIECE_BYTES = 512 * 1024
-# An accelerator needs far larger pieces to fill its cores and to outweigh a collective's launch.
+# For uneven shards and experts. An accelerator needs far larger pieces to fill its cores.
 _ACCELERATOR_PIECE_ROWS = 1024
 _MOST_CHUNKS = 4
-_MESH = 8  # the NPUs of one Atlas A2 machine
 
 
 def refusal(call: SharedCall) -> str | None:
@@ -42,20 +42,49 @@ def can_send_directly(call: SharedCall) -> bool:
     return call.device.type == "cpu" or dist.get_backend(call.group) != "gloo"
 
 
+def can_take(schedule: str, call: SharedCall) -> bool:
+    if schedule == "features":
+        # Eight-bit matmuls cannot add to their output, and a forward would have to join the blocks that it keeps.
+        is_plain = call.compute == MATMUL and not (call.quantized or call.is_uneven)
+        return is_plain and call.op != ALL_REDUCE and (call.is_backward or not call.keep_gathered)
+    return schedule != "direct" or can_send_directly(call)
+
+
 def plan_for(call: SharedCall, settings: Settings) -> BackendPlan:
     """The settings where they are given, and otherwise the device and the shape."""
-    schedule = settings.schedule
     is_small = settings.leaves_plan_to_mc2 and call.device.type == "cpu" and _rows_cut(call) < _CPU_PIECE_ROWS
-    if not call.compute or schedule == "serial" or is_small:
+    if not call.compute or settings.schedule == "serial" or is_small:
         return SERIAL
+    names = _schedules(call, settings.schedule)
+    if not _is_costed(call):
+        return BackendPlan("pipelined", names[0], settings.chunks or _chunks(call, names[0]))
+    is_free = settings.schedule == "auto" and settings.chunks is None
+    if is_free and call.has_overlapped_work:
+        return SERIAL
+    counts = (settings.chunks or 1,) if settings.chunks or call.has_overlapped_work else range(1, _MOST_CHUNKS + 1)
+    return costs.cheapest(call, names, counts, or_serial=is_free)
+
+
+def _is_costed(call: SharedCall) -> bool:
+    """Whether ``costs`` cuts the call. Otherwise its count of rows decides."""
+    return call.device.type != "cpu" and not call.is_uneven
+
+
+def _schedules(call: SharedCall, asked: str) -> tuple[str, ...]:
+    """Those that the rule chooses from."""
     if call.is_uneven:
-        schedule = "direct"
-    elif schedule == "auto" and call.op == SCATTER and len(call.shards) > (2 if call.has_overlapped_work else _MESH):
-        # Other work hides a whole reduce-scatter, which needs no inbox. Past one mesh, HCCL's all-to-all is staged.
-        schedule = "chunked"
-    elif schedule == "auto" or (schedule == "direct" and not can_send_directly(call)):
-        schedule = "collective"
-    return BackendPlan("pipelined", schedule, settings.chunks or _chunks(call, schedule))
+        return ("direct",)
+    if asked != "auto":
+        return (asked if can_take(asked, call) else "collective",)
+    if call.device.type == "cpu":
+        # Other work hides a whole reduce-scatter, which needs no inbox.
+        return (
+            "chunked" if call.op == SCATTER and call.has_overlapped_work and len(call.shards) > 2 else "collective",
+        )
+    by_tokens = "chunked" if call.op == SCATTER else "collective"
+    # CANN's matmuls copy a weight that is cut across its rows in memory. Only a row layer's is cut between them.
+    copies_weight = call.device.type == "npu" and (call.op == SCATTER) == call.is_backward
+    return (by_tokens, "features") if can_take("features", call) and not copies_weight else (by_tokens,)
 
 
 def plan_for_experts(call: SharedCall, settings: Settings, table: np.ndarray) -> BackendPlan:
@@ -82,6 +111,8 @@ def why_exposed(call: SharedCall, plan: BackendPlan, settings: Settings) -> str:
         return ""
     if settings.schedule == "serial" or settings.chunks == 1:
         return "the settings ask for one piece"
+    if _is_costed(call):
+        return "cutting it into pieces would cost more than it hides"
     return "there are too few rows to gain from cutting them into pieces"
 
 
@@ -90,7 +121,7 @@ def exchange(call: SharedCall, plan: BackendPlan) -> Exchange:
 
 
 def rounds(call: SharedCall, plan: BackendPlan, shards: tuple[int, ...]) -> list[Round]:
-    with_own, by_all_gather = plan.schedule not in _OWN_ROWS_APART, _means(call, plan) == COLLECTIVES
+    with_own, by_all_gather = plan.schedule not in OWN_ROWS_APART, _means(call, plan) == COLLECTIVES
     return rounds_of(shards, call.group.rank(), weights(call, plan), with_own, by_all_gather)
 
 
@@ -99,17 +130,23 @@ def _means(call: SharedCall, plan: BackendPlan) -> str:
     if plan.schedule == "direct" or call.is_uneven:
         return SENDS
     # A gather sends every peer the same rows, of which an all-to-all needs a copy for each.
-    if plan.schedule == "chunked" or (call.op == GATHER and (len(call.shards) > 2 or plan.schedule == "serial")):
-        return COLLECTIVES
-    return ALL_TO_ALL
+    # And only gloo's reduce-scatter is slower than an all-to-all and a sum.
+    is_cpu = call.device.type == "cpu"
+    if plan.schedule == "collective":
+        return COLLECTIVES if call.op == GATHER and (len(call.shards) > 2 or not is_cpu) else ALL_TO_ALL
+    return ALL_TO_ALL if is_cpu and call.op != GATHER and plan.schedule != "chunked" else COLLECTIVES
 
 
 def weights(call: SharedCall, plan: BackendPlan) -> tuple[float, ...]:
     """The pieces' relative sizes. Those that cannot overlap, a gather's last and a sum's first, are the smallest."""
-    count, world = min(plan.chunks, max(call.shards)), len(call.shards)
+    if plan.chunks == 1:
+        return (1,)
+    if _is_costed(call):
+        return costs.sizes(call, plan)
+    count, world = plan.chunks if plan.schedule == "features" else min(plan.chunks, max(call.shards)), len(call.shards)
     if call.op == ALL_REDUCE:
         return tuple(min(i + 1, count - i) for i in range(count))
-    if call.is_uneven or plan.schedule not in _OWN_ROWS_APART:
+    if call.is_uneven or plan.schedule not in OWN_ROWS_APART:
         return (1,) * count  # with few rows of its own, or none, a rank has nothing to hide a large piece behind
     # With a ratio of (W - 1) / W, no piece waits when link and matmul take equally long.
     falling = tuple(((world - 1) / world) ** i for i in range(count))
@@ -119,7 +156,7 @@ def weights(call: SharedCall, plan: BackendPlan) -> tuple[float, ...]:
 def _chunks(call: SharedCall, schedule: str) -> int:
     if call.has_overlapped_work:
         return 1
-    rows = call.rows if schedule == "chunked" else _rows_cut(call)
+    rows = call.rows if schedule in ("chunked", "features") else _rows_cut(call)
     if call.device.type == "cpu":
         most = min(rows // _CPU_PIECE_ROWS, rows * call.row_bytes // _CPU_PIECE_BYTES)
     else:

@@ -15,6 +15,7 @@ DISPATCH, COMBINE = "all_to_all_matmul", "matmul_all_to_all"  # an MoE's, to the
 
 MATMUL = "matmul"
 EXPERTS = "experts"
+LOOKUP = "lookup"
 NO_COMPUTE = ""
 
 OverlappedWork = Callable[[], None] | None

@@ -65,7 +65,7 @@ class Settings:
     )
     schedule: str = _setting(
         "auto",
-        _one_of("auto", "direct", "collective", "chunked", "serial"),
+        _one_of("auto", "direct", "collective", "chunked", "features", "serial"),
         "How the pipelined backend moves data. auto follows the device and the call.",
     )
     chunks: int | None = _setting(

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from mc2.backends import reference
 from mc2.backends.matmul import Product, multiply
+from mc2.backends.pieces import Columns
 from mc2.core import collectives, state
 from mc2.core.call import GATHER, BackendPlan, SharedCall
 from mc2.core.config import Settings
@@ -84,8 +85,9 @@ def compare_product(
     """Raise on every rank if any rank's result is further from the reference than rounding explains."""
     x, w = a.to(call.dtype), b.to(call.dtype)
     faults = [_moved_fault(call, sent, moved) for sent, moved in zip(side_tensors, product.side_tensors, strict=True)]
-    if product.gathered is not None:
-        faults.append(_moved_fault(call, x, scaled_like(a, product.gathered).to(call.dtype)))
+    if (gathered := product.gathered) is not None:
+        gathered = torch.cat(gathered, 1) if isinstance(gathered, Columns) else gathered
+        faults.append(_moved_fault(call, x, scaled_like(a, gathered).to(call.dtype)))
     if call.op == GATHER:
         x = reference.move(call, x)
     expected = multiply(x, w, call.new_rows(len(x)))

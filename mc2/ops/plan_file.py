@@ -68,7 +68,7 @@ def _upgrade(shape: str, entry: dict[str, Any]) -> None:
 
 def _plan(entry: dict[str, Any]) -> BackendPlan:
     plan = BackendPlan(entry["backend"], entry["schedule"], entry["chunks"])
-    is_cut = plan.backend == "pipelined" and plan.schedule in ("direct", "collective", "chunked")
+    is_cut = plan.backend == "pipelined" and plan.schedule in ("direct", "collective", "chunked", "features")
     if plan in (ASCEND, REFERENCE) or (type(plan.chunks) is int and plan.chunks >= 1 and (is_cut or plan == SERIAL)):
         return plan
     raise ValueError(f"{entry} is not a plan")

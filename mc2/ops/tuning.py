@@ -39,7 +39,8 @@ def tuned_plan(
     rows = 1 << (call.rows - 1).bit_length()
     agreed = _agreed.setdefault(call.group, {})
     shape = f"{call.op} rows<={rows} k={call.k} n={call.n} {call.precision}"
-    key = (file, shape, call.device.type, by_rule == ASCEND)  # the operators may refuse some row counts of a shape
+    # The operators may refuse some row counts of a shape, and only some of its calls can be cut by features.
+    key = (file, shape, call.device.type, by_rule == ASCEND, schedules.can_take("features", call))
     if key not in agreed:
         state.slow_calls += 1
         agreed[key] = _agree(call, files.user_path(file), shape, by_rule, execute)
@@ -78,13 +79,13 @@ def _agree(
 def _can_run(plan: BackendPlan, call: SharedCall, by_rule: BackendPlan) -> bool:
     if plan == ASCEND:
         return by_rule == ASCEND
-    return plan.schedule != "direct" or schedules.can_send_directly(call)
+    return schedules.can_take(plan.schedule, call)
 
 
 def _candidates(call: SharedCall, by_rule: BackendPlan) -> list[BackendPlan]:
     plans = [by_rule, REFERENCE, SERIAL]
     # An all-reduce's chunked schedule is its collective one.
-    names = ("collective", "direct") if call.op == ALL_REDUCE else ("collective", "direct", "chunked")
+    names = ("collective", "direct") if call.op == ALL_REDUCE else ("collective", "direct", "chunked", "features")
     plans += [BackendPlan("pipelined", name, chunks) for name in names for chunks in _CHUNKS]
     return [plan for plan in dict.fromkeys(plans) if _can_run(plan, call, by_rule)]
 

@@ -43,6 +43,7 @@ class Check(NamedTuple):
     dtype_suffix: str = ""  # of those operations' entries in the report
     precision: str = "full"
     needs_operators: bool = True  # on an NPU, or else the verdict is that it fell back
+    schedule: str = "auto"  # in pieces, unless the settings name one
 
 
 def _linears(
@@ -246,7 +247,7 @@ INT8 = Check(
 FP8 = Check("fp8", partial(_linears, exact=_exact_in_fp8), dtype_suffix="e4m3", precision="fp8")
 CHECKS = (
     Check("linears", _linears),
-    Check("main_grad", partial(_linears, change=_fuse_main_grad, micro_batches=2)),
+    Check("main_grad", partial(_linears, change=_fuse_main_grad, micro_batches=2), schedule="features"),
     Check("GPT", _train),
     Check("frozen GPT", partial(_train, change=gpt.freeze_linears)),
     Check("LoRA", partial(_train, change=_add_adapters)),

@@ -32,7 +32,7 @@ def judge(check: Check, setup: Setup, in_pieces: bool) -> Verdict:
     """The worst rank's verdict, on every rank. The check runs as a job would, or else pipelined ``in_pieces``."""
     settings: dict[str, Any] = {}
     if in_pieces:
-        schedule = mc2.turbo_config.schedule.replace("serial", "auto")
+        schedule = check.schedule if mc2.turbo_config.schedule in ("auto", "serial") else mc2.turbo_config.schedule
         settings = {"backend": "pipelined", "schedule": schedule, "chunks": _PIECES, "tune": None}
     entries: list[Any] = []
     differences, losses = [], []

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 import mc2
+from mc2.backends import schedules
+from mc2.backends.exchange import COLLECTIVES
 from mc2.core.call import GATHER, SCATTER, SharedCall
 from mc2.core.config import Settings
 from mc2.ops import dispatch
@@ -144,7 +146,8 @@ def test_auto_on_an_npu_at_sizes_too_large_to_run(soc, op, world, rows, k, n, ba
     ):
         plan, _ = dispatch.choose(call, Settings())
     assert plan.backend == backend
-    assert backend != "pipelined" or plan.schedule == ("chunked" if op == SCATTER and world > 8 else "collective")
+    # Past one machine HCCL's all-to-all goes in stages, so no default uses it.
+    assert backend != "pipelined" or schedules.exchange(call, plan).means == COLLECTIVES
 
 
 @on_ranks(4, cpu_only=True)

@@ -23,10 +23,10 @@ def transfer(op, plan, shards):
     def own(tensor):
         return tensor if op == ALL_REDUCE else tensor.split(shards)[rank]
 
-    def consume(piece, rows, side_rows):
+    def consume(piece, rows, scales):
         pieces.append(piece.read(numbers).tolist())
         assert torch.equal(rows, piece.read(whole))
-        assert torch.equal(side_rows[0], piece.read(side_tensor))
+        assert torch.equal(scales[0], piece.read(-side_tensor))
         piece.write(copy, lambda place: place.copy_(rows))
 
     def produce(piece, out):
@@ -35,7 +35,7 @@ def transfer(op, plan, shards):
 
     if op == GATHER:
         copy = torch.full_like(whole, torch.nan)
-        moved = TRANSFERS[plan.backend].gather(call, plan, own(whole), consume, [own(side_tensor)])
+        moved = TRANSFERS[plan.backend].gather(call, plan, own(whole), consume, [own(side_tensor)], [own(-side_tensor)])
         assert all(map(torch.equal, (copy, moved.rows, *moved.side_tensors), (whole, whole, side_tensor)))
     else:
         moved = TRANSFERS[plan.backend].reduce(call, plan, produce, [side_tensor], lambda: worked.append(len(pieces)))

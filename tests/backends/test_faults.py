@@ -52,12 +52,12 @@ def test_the_others_raise_when_a_rank_is_lost_in_mid_transfer(kind, schedule, fr
 
 
 @on_ranks(2, 3, cpu_only=True)
-@pytest.mark.parametrize("schedule", ["collective", "direct", "chunked"])
+@pytest.mark.parametrize("schedule", ["collective", "direct", "chunked", "features"])
 @pytest.mark.parametrize("transport", [contextlib.nullcontext, strict_transport.on])
 def test_the_next_call_works_after_every_rank_has_caught_an_error_in_a_matmul(schedule, transport):
     class RunOutOfMemory(Trace):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func.name().startswith("aten::mm") and self.events.count("matmul") == survives:
+            if func.name().startswith(("aten::mm", "aten::addmm")) and self.events.count("matmul") == survives:
                 raise torch.OutOfMemoryError
             return super().__torch_dispatch__(func, types, args, kwargs)
 

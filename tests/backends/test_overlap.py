@@ -16,6 +16,7 @@ ORDERS = {
     "collective": (GATHER_APART, SCATTER_APART, "mm send0 mm send1 wait0 wait1"),
     "direct": (GATHER_APART, SCATTER_APART, "mm send0 mm send1 mm wait0 send2 mm wait1 send3 wait2 wait3"),
     "chunked": ("send0 send1 wait0 mm wait1 mm", "mm send0 mm send1 wait0 wait1", "mm send0 mm send1 wait0 wait1"),
+    "features": ("send0 send1 wait0 mm wait1 mm", "mm send0 mm send1 wait0 wait1", "mm send0 mm send1 wait0 wait1"),
     "serial": ("send0 wait0 mm", "mm send0 wait0", "mm send0 wait0"),
 }
 
@@ -28,7 +29,7 @@ def passes(case, forward=None):
     return there, back
 
 
-@on_ranks(2, 4)
+@on_ranks(2, 4, cpu_only=True)
 @pytest.mark.parametrize("schedule", ORDERS)
 def test_the_order_of_sends_matmuls_and_waits(schedule):
     """Also that a piece is one matmul and one transfer, however many peers it holds."""
@@ -36,11 +37,24 @@ def test_the_order_of_sends_matmuls_and_waits(schedule):
     gather, scatter, all_reduce = (order.split() for order in ORDERS[schedule])
     assert passes(Case("column", trains="x")) == (gather, scatter)
     assert passes(Case("row", trains="x")) == (scatter, gather)
-    assert passes(Case("row", trains="xw"))[1] == [*gather, "mm"]
+    assert passes(Case("row", trains="xw"))[1] == [*gather, *["mm"] * (2 if schedule == "features" else 1)]
     case = Case("row")
     with timeline() as events:
         mc2.matmul_all_reduce(case.x, case.weight.t(), None)
     assert events == all_reduce
+
+
+@on_ranks(4, cpu_only=True)
+@pytest.mark.parametrize("schedule", ["collective", "direct", "chunked", "features"])
+def test_on_an_accelerator_each_piece_is_sent_just_before_the_matmul_that_hides_it(schedule):
+    """With one hardware queue, a matmul cannot start before a transfer that was issued ahead of it."""
+    mc2.turbo_config.update(schedule=schedule, chunks=3)
+    case = Case("column", trains="x")
+    with strict_transport.on("cuda"), timeline() as events:
+        out = case.forward()
+    own_rows = ["mm"] * (schedule in ("collective", "direct"))
+    assert events == ["send0", *own_rows, *["wait0", "send1", "mm", "wait1", "send2", "mm", "wait2", "mm"]]
+    case.check(out)
 
 
 @on_ranks(2, 4)
@@ -55,12 +69,14 @@ def test_a_trainable_column_backward_hides_each_transfer_behind_a_matmul(schedul
 @on_ranks(2, 4, cpu_only=True)
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"])
 @pytest.mark.parametrize("kind", ["column", "row"])
-def test_default_settings_leave_no_transfer_exposed(device_type, kind):
+def test_default_settings_expose_at_most_one_piece_on_an_accelerator_and_none_on_cpu(device_type, kind):
     for trains, rows in (("xw", 256), ("x", 256), ("x", [300, 700, 256, 256][: torch.distributed.get_world_size()])):
         with strict_transport.accelerator_branches(device_type, piece_rows=128), strict_transport.installed():
             for events in passes(Case(kind, rows=rows, middle=(), trains=trains)):
                 assert "send0" in events
-                assert exposed(events) == []
+                sends = sum(event.startswith("send") for event in events)
+                may_expose_an_end = device_type != "cpu" and not isinstance(rows, list) and sends > 2
+                assert exposed(events) in ([[], [0], [sends - 1]] if may_expose_an_end else [[]])
     assert mc2.report().summary.endswith("with 100% of the bytes.")
 
 

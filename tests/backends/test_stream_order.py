@@ -16,7 +16,7 @@ from tests.support.specs import both_specs
 from tests.support.strict_transport import Violation
 from tests.support.unsharded import FUNCTIONS, Case, assert_same, paths
 
-SCHEDULES = ("auto", "collective", "direct", "chunked", "serial")
+SCHEDULES = ("auto", "collective", "direct", "chunked", "features", "serial")
 
 
 def break_each_rule():

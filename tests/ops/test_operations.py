@@ -1,6 +1,7 @@
 """The two operations: schedules, properties over many inputs, and bad input."""
 
 import contextlib
+import itertools
 import random
 import types
 from unittest import mock
@@ -42,7 +43,7 @@ def test_any_shape_skew_stride_dtype_schedule_and_set_of_gradients(seed):
         )
         mc2.turbo_config.update(
             backend=shared.choice(["auto", "pipelined", "pipelined", "reference"]),
-            schedule=shared.choice(["auto", "direct", "collective", "chunked", "serial"]),
+            schedule=shared.choice(["auto", "direct", "collective", "chunked", "features", "serial"]),
             chunks=shared.choice([None, 1, 2, 3, 5, 64]),
             all_gather_recomputation=shared.random() < 0.5,
             check=shared.choice([0, 0, 1]),
@@ -58,7 +59,7 @@ def test_any_shape_skew_stride_dtype_schedule_and_set_of_gradients(seed):
 @on_ranks(2, 3, cpu_only=True)
 @pytest.mark.parametrize("kind", OPERATION)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
-@pytest.mark.parametrize("schedule", ["direct", "collective", "chunked", "serial"])
+@pytest.mark.parametrize("schedule", ["direct", "collective", "chunked", "features", "serial"])
 def test_the_operations_have_no_autograd_and_leave_their_inputs_alone(kind, dtype, schedule):
     mc2.turbo_config.update(schedule=schedule, chunks=2)
     case = Case(kind, bias=False, dtype=dtype, trains="xw" if dtype.is_floating_point else "")
@@ -94,16 +95,19 @@ def test_a_gather_multiplies_its_own_rows_before_the_peer_has_sent_any(schedule)
 
 
 @on_ranks(4)
-@pytest.mark.parametrize("schedule", ["collective", "direct", "serial"])
-@pytest.mark.parametrize("branches", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("schedule", "branches"), [*itertools.product(["collective", "direct"], ["cpu", "cuda"]), ("serial", "cpu")]
+)
 def test_a_scatter_sums_in_fp32(schedule, branches):
+    if schedule == "serial" and device().type != "cpu":
+        pytest.skip("on an accelerator this is the library's reduce-scatter, as in stock")
     mc2.turbo_config.schedule = schedule
     x = torch.full((4, 1), [256.0, 1, 1, 0][dist.get_rank()])
     x = x.to(device(), torch.bfloat16)
     with accelerator_branches(branches) if x.is_cpu else contextlib.nullcontext():
         total = mc2.matmul_reduce_scatter(x, x.new_ones(1, 1), None).item()
     # In bf16, 256 + 1 is 256. An accelerator rounds its peers' sum before it adds its own term.
-    own_comes_last = (branches != "cpu" or not x.is_cpu) and schedule != "serial"
+    own_comes_last = branches != "cpu" or not x.is_cpu
     assert total == (256 if own_comes_last and dist.get_rank() in (1, 2) else 258)
 
 

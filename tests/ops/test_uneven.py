@@ -27,7 +27,7 @@ def test_output_and_gradients_match_the_unsharded_layer(kind, path):
 
 @on_ranks(4, cpu_only=True)
 @both
-@pytest.mark.parametrize("schedule", ["auto", "direct", "collective", "chunked", "serial"])
+@pytest.mark.parametrize("schedule", ["auto", "direct", "collective", "chunked", "features", "serial"])
 def test_pipelined_sends_no_padding(kind, schedule):
     mc2.turbo_config.update(backend="pipelined", schedule=schedule, chunks=2)
     sizes, own = SIZES[:4], SIZES[dist.get_rank()]
