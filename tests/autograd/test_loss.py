@@ -78,7 +78,7 @@ def test_it_equals_unsharded_float64():
 @on_ranks(2, 4, cpu_only=True)
 def test_every_schedule_holds_on_a_strict_transport_and_passes_the_check():
     for schedule in ("collective", "direct", "chunked", "serial"):
-        mc2.turbo_config.update(schedule=schedule, check=1)
+        mc2.turbo_config.update(schedule=schedule, chunks=None if schedule == "serial" else 2, check=1)
         mc2.report(reset=True)
         with strict_transport.on("npu"):
             Case().check()
