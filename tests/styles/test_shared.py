@@ -219,7 +219,7 @@ def test_the_transfers_are_overlapped_or_reach_the_vendors_operators(frozen):
             assert_same(out, right.chunk(2, -1)[rank])
         assert_same(own.grad, x.grad.chunk(2)[rank])
 
-    with strict_transport.on("cuda"), timeline() as events:
+    with strict_transport.on("cuda"), mc2.turbo_config.override(schedule="collective"), timeline() as events:
         check()
     assert "send1" in events
     assert exposed(events) == []
