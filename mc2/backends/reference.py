@@ -9,6 +9,7 @@ from mc2.backends import padding
 from mc2.backends.pieces import Consume, Moved, Produce, piece_of
 from mc2.core import collectives
 from mc2.core.call import GATHER, SCATTER, BackendPlan, OverlappedWork, SharedCall
+from mc2.core.ranges import WAIT, phase
 
 
 def gather(
@@ -42,7 +43,8 @@ def reduce(
 
 def move(call: SharedCall, x: Tensor, may_overwrite: bool = False) -> Tensor:
     """The call's transfer of a whole matrix."""
-    return start(call, x, async_op=False, may_overwrite=may_overwrite)()
+    with phase(WAIT):
+        return start(call, x, async_op=False, may_overwrite=may_overwrite)()
 
 
 def start(call: SharedCall, x: Tensor, async_op: bool, may_overwrite: bool = False) -> Callable[[], Tensor]:
@@ -64,7 +66,8 @@ def start(call: SharedCall, x: Tensor, async_op: bool, may_overwrite: bool = Fal
 
     def wait() -> Tensor:
         if work is not None:
-            work.wait()
+            with phase(WAIT):
+                work.wait()
         if call.op == GATHER:
             return padding.squeeze(out, call).view(x.dtype)
         return padding.trim(out, call) if call.op == SCATTER else out

@@ -1,6 +1,7 @@
 """The types that all of mc2 shares: what a call is, where it runs, and how it is run."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class ParallelContext(NamedTuple):
     layer: str = ""  # for the report
     inference: bool = False
     takes_sizes: bool = False  # whether an error may suggest sizes=. A Megatron layer has no such argument
+    full_name: str = ""  # for the place of a hang, such as decoder.layers.17.mlp.linear_fc1
 
 
 class SharedCall(NamedTuple):
@@ -60,13 +62,12 @@ class SharedCall(NamedTuple):
     @property
     def without_group(self) -> tuple[Any, ...]:
         """A key for this call that does not keep its group alive."""
-        return self[:6] + self[7:]
+        return _all_but_the_group(self)
 
     @property
     def kind(self) -> tuple[Any, ...]:
         """What calls on one line of the report have in common. Their row counts may differ."""
-        op, shards, k, n, dtype, _, _, compute, quantized, per_tensor, _, _, _, is_backward, _ = self
-        return op, len(shards), k, n, dtype, compute, quantized, per_tensor, is_backward
+        return _fields_of_a_kind(self), len(self.shards)
 
     @property
     def rows(self) -> int:
@@ -100,9 +101,15 @@ class SharedCall(NamedTuple):
         """Memory for some rows of the product."""
         return torch.empty(count, self.n, dtype=self.dtype, device=self.device)
 
-    def describe(self) -> str:
-        shape = f"{self.rows}x{self.k}" + (f"x{self.n}" if self.compute else "")
+    def describe(self, rows: str = "") -> str:
+        """``rows`` stands in place of this call's own count."""
+        shape = f"{rows or self.rows}x{self.k}" + (f"x{self.n}" if self.compute else "")
         return f"{self.name} {shape} {self.precision} on {len(self.shards)} ranks"
+
+
+_KIND = ("op", "k", "n", "dtype", "compute", "quantized", "per_tensor", "is_backward")
+_fields_of_a_kind = itemgetter(*map(SharedCall._fields.index, _KIND))
+_all_but_the_group = itemgetter(*(index for index, name in enumerate(SharedCall._fields) if name != "group"))
 
 
 class BackendPlan(NamedTuple):

@@ -142,11 +142,14 @@ def _stock(call: LayerCall, x: Tensor, stock: Callable[[], Tensor], adapter: Low
 
 
 def _context(call: LayerCall) -> ParallelContext:
-    return ParallelContext(call.group, current_settings(), None, _name(call.module), call.inference)
+    name, full_name = names_of(call.module)
+    return ParallelContext(call.group, current_settings(), None, name, call.inference, False, full_name)
 
 
-def _name(module: Any) -> str:
-    return "" if module is None else vars(module).get("mc2_name", "")
+def names_of(module: Any) -> tuple[str, str]:
+    """Its name in the report, and in the whole model. Either may be empty."""
+    own = {} if module is None else vars(module)
+    return own.get("mc2_name", ""), own.get("mc2_full_name", "")
 
 
 def _refusal(call: LayerCall, x: Tensor, weight: Tensor, in_fp8: bool) -> Refusal:
@@ -156,8 +159,10 @@ def _refusal(call: LayerCall, x: Tensor, weight: Tensor, in_fp8: bool) -> Refusa
     is_frozen = x.requires_grad and not weight.requires_grad
     backward = GATHER if forward == SCATTER else call.layout.backward if is_frozen else None
     quantized = fp8.VALUES if in_fp8 else weight.dtype if weight.itemsize == 1 else None
-    reason, name = call.refusal or "", _name(call.module)
-    return Refusal(reason, name, call.group, shape, x, (forward,), (backward,), quantized, in_fp8)
+    (name, full_name), reason, hidden = names_of(call.module), call.refusal or "", call.layout.backward
+    return Refusal(
+        reason, name, call.group, shape, x, (forward,), (backward,), quantized, in_fp8, None, full_name, hidden
+    )
 
 
 def _recomputation_of(x: Tensor) -> Recomputation | None:

@@ -27,7 +27,7 @@ from mc2.core.errors import Mc2ValueError
 from mc2.layers.addons import AddOn, AddOnTensor, attach
 from mc2.layers.hosts import describe
 from mc2.layers.model_layers import Linear, group_of, shard_of
-from mc2.layers.run import LayerCall
+from mc2.layers.run import LayerCall, names_of
 from mc2.lora.options import Options
 from mc2.ops.operands import parallel_context
 
@@ -119,7 +119,8 @@ class Adapter(AddOn):
             x = layer.normalize(x)
         if not getattr(layer, "input_is_parallel", True):
             x = _across_features("scatter_to", x, layer)
-        side_tensor = carry(self.down(call, x, None), call.layout, parallel_context(call.group))
+        parallel = parallel_context(call.group)._replace(full_name=names_of(layer)[1])
+        side_tensor = carry(self.down(call, x, None), call.layout, parallel)
         update = self.up(call, out.new_zeros(*side_tensor.shape[:-1], len(layer.lora_B)), side_tensor)
         return out + (update if update.shape == out.shape else _across_features("gather_from", update, layer))
 
@@ -155,7 +156,7 @@ def _replica(call: LayerCall, factor: Any) -> Tensor:
     if torch.is_grad_enabled():
         factor.sequence_parallel = _megatron_sums_replicas(call)
         if _replica_sees_part(call) and not factor.sequence_parallel:
-            return sum_gradient(factor, call.group)
+            return sum_gradient(factor, call.group, names_of(call.module)[1])
     return factor
 
 

@@ -6,6 +6,7 @@ from mc2.core.call import ParallelContext
 from mc2.core.config import Settings, current_settings
 from mc2.core.origin import replaced_by
 from mc2.layers.experts import moe_options
+from mc2.layers.run import names_of
 from mc2.moe import experts
 from mc2.moe.routed import ExpertGroups
 
@@ -45,10 +46,10 @@ def refusal(layer: Any, settings: Settings) -> str | None:
 
 def groups_of(layer: Any, settings: Settings) -> ExpertGroups:
     dispatcher = layer.token_dispatcher
-    if type(dispatcher).__name__ == _EXTENDED:
-        return ExpertGroups(ParallelContext(dispatcher.tp_ep_group, settings, layer=NAME))
-    parallel = ParallelContext(dispatcher.ep_group, settings, layer=NAME)
-    if dispatcher.tp_group.size() == 1:
+    is_extended = type(dispatcher).__name__ == _EXTENDED
+    group = dispatcher.tp_ep_group if is_extended else dispatcher.ep_group
+    parallel = ParallelContext(group, settings, layer=NAME, full_name=names_of(layer)[1])
+    if is_extended or dispatcher.tp_group.size() == 1:
         return ExpertGroups(parallel)
     return ExpertGroups(parallel, dispatcher.tp_group, dispatcher.tp_ep_group)
 

@@ -1,6 +1,7 @@
 """An MoE's operations: an all-to-all alone, and one that the vendor's operator fuses with a grouped matmul."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from mc2.backends import grouped
 from mc2.backends.ascend import moe_operators
 from mc2.backends.exchange import ALL_TO_ALL, Exchange, Wait
-from mc2.core import fp8
+from mc2.core import fp8, ranges
 from mc2.core.call import COMBINE, DISPATCH, MATMUL, NO_COMPUTE, REFERENCE, SERIAL, ParallelContext, SharedCall
 from mc2.core.eight_bit import Operand, Quantized
 from mc2.ops import checking, dispatch
@@ -95,11 +96,16 @@ def start(route: Route, op: str, counts: np.ndarray, x: Tensor, backward: bool) 
     if decision.plan == REFERENCE:
         moved = dispatch.run(call, decision, lambda: _reference(call, counts, x), check)
         return lambda: moved
-    arrived, was_hidden = _exchange(call, counts, sent), route.link.start()
+
+    def send() -> Wait:
+        with ranges.phase(ranges.WAIT) if route.link.blocks else nullcontext():
+            return _exchange(call, counts, sent)
+
+    arrived, was_hidden = dispatch.watched(call, decision, send), route.link.start()
 
     def wait() -> Tensor:
         exposed_because = "" if was_hidden() else decision.exposed_because or "no expert runs while it is in flight"
-        return dispatch.run(call, decision._replace(exposed_because=exposed_because), arrived, check)
+        return dispatch.run(call, decision._replace(exposed_because=exposed_because), arrived, check, is_new=False)
 
     return wait
 
@@ -129,7 +135,12 @@ def fused_product(
         if keep and kept is not None:
             checking.compare_rows(call, route.decision.plan, kept, rows)
 
-    return dispatch.run(call, route.decision, lambda: moe_operators.run(call, table, x, matrices, keep), check)
+    def multiply() -> tuple[Tensor, Tensor | None]:
+        if ranges.observer is not None:
+            ranges.observer.note_experts(table[:, call.group.rank()].sum(0).tolist())
+        return moe_operators.run(call, table, x, matrices, keep)
+
+    return dispatch.run(call, route.decision, multiply, check)
 
 
 def _call(route: Route, op: str, counts: np.ndarray, **changes: Any) -> SharedCall:
@@ -152,5 +163,6 @@ def _reference(call: SharedCall, counts: np.ndarray, x: Tensor) -> Tensor:
     sent, received = counts[call.group.rank()].tolist(), counts[:, call.group.rank()].tolist()
     rows = x.new_empty(sum(received), *x.shape[1:])
     if counts.any():
-        dist.all_to_all_single(rows, x.contiguous(), received, sent, group=call.group)
+        with ranges.phase(ranges.WAIT):
+            dist.all_to_all_single(rows, x.contiguous(), received, sent, group=call.group)
     return rows

@@ -19,7 +19,7 @@ from mc2.backends.ascend import beside, limits, moe_operators, operators
 from mc2.backends.exchange import Wait
 from mc2.backends.matmul import Product
 from mc2.backends.pieces import Consume, Piece, Produce, piece_of
-from mc2.core import ranges
+from mc2.core import places, ranges
 from mc2.core.call import ASCEND, MATMUL, REFERENCE, BackendPlan, OverlappedWork, ParallelContext, SharedCall
 from mc2.core.config import Settings
 from mc2.core.eight_bit import Operand
@@ -39,10 +39,22 @@ class Decision(NamedTuple):
     exposed_because: str  # "" if the transfer is overlapped
     layer: str
     checked: bool  # whether the result is compared with the reference
+    full_name: str
 
 
-# Each call's settings and reason. Deciding again would be a large share of a fused call's time on the CPU.
-_fused_before: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, tuple[Settings, str]]] = weakref.WeakKeyDictionary()
+class _Decided(NamedTuple):
+    """What is remembered of a call. Deciding again would be a large share of its time on the CPU."""
+
+    settings: Settings
+    plan: BackendPlan
+    reason: str
+    exposed_because: str
+    kind: tuple[Any, ...]
+    rows: int
+    description: bytes
+
+
+_decided_before: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, _Decided]] = weakref.WeakKeyDictionary()
 
 
 def choose(
@@ -69,6 +81,18 @@ def choose(
 
 def decide(call: SharedCall, parallel: ParallelContext, trial: Callable[[BackendPlan], Any] | None = None) -> Decision:
     """``trial`` runs the call with a given plan. Without it, the call is not tuned."""
+    settings, layer = parallel.settings, parallel.layer
+    before = _decided_before.get(call.group, {}).get(call.without_group)
+    if before is not None and before.settings is settings:
+        return Decision(before.plan, before.reason, before.exposed_because, layer, False, parallel.full_name or layer)
+    places.approach(parallel.full_name or layer, call)
+    decision = _decide_anew(call, parallel, trial)
+    if not settings.check:
+        _remember(call, settings, decision)
+    return decision
+
+
+def _decide_anew(call: SharedCall, parallel: ParallelContext, trial: Callable[[BackendPlan], Any] | None) -> Decision:
     settings = parallel.settings
     checked = checking.agree_if_due(call, settings)
     plan, reason = choose(call, settings)
@@ -95,29 +119,57 @@ def decide_for_experts(
 
 def _decision(call: SharedCall, parallel: ParallelContext, plan: BackendPlan, reason: str, checked: bool) -> Decision:
     exposed_because = schedules.why_exposed(call, plan, parallel.settings)
-    return Decision(plan, reason, exposed_because, parallel.layer, checked and plan != REFERENCE)
+    checked, layer = checked and plan != REFERENCE, parallel.layer
+    return Decision(plan, reason, exposed_because, layer, checked, parallel.full_name or layer)
 
 
-def run(call: SharedCall, decision: Decision, execute: Callable[[], Result], check: Callable[[Result], Any]) -> Result:
+def run(
+    call: SharedCall,
+    decision: Decision,
+    execute: Callable[[], Result],
+    check: Callable[[Result], Any],
+    is_new: bool = True,
+) -> Result:
     """Record the call, run it, and check its result if that is due."""
-    plan, reason, exposed_because, layer, checked = decision
+    plan, reason, exposed_because, layer, checked, _ = decision
     reporting.record(call, plan, reason, exposed_because, layer)
-    with ranges.whole_call(call, plan):
-        result = execute()
+    result = watched(call, decision, execute, is_new)
     if checked:
         check(result)
     return result
 
 
+def watched(call: SharedCall, decision: Decision, execute: Callable[[], Result], is_new: bool = True) -> Result:
+    """Run a transfer where a hang and a profile can see it. The wait for one that was started apart is not new."""
+    if is_new:
+        places.enter(decision.full_name, places.description(call, decision.plan), call.rows)
+    try:
+        if ranges.observer is None:
+            return execute()
+        with ranges.observer.call(call, decision.plan, decision.layer, is_new):
+            return execute()
+    except RuntimeError as error:
+        places.failed(error)
+        raise
+
+
 def multiply(
     call: SharedCall, parallel: ParallelContext, x: Operand, w: Operand, side: Sequence[Tensor], work: OverlappedWork
 ) -> tuple[Tensor, Tensor | None, Sequence[Tensor]]:
-    """A transfer with a matmul and ``side`` tensors. A call that an operator took before goes straight to it."""
-    settings, reason = _fused_before.get(call.group, {}).get(call.without_group, (None, ""))
-    if settings is not parallel.settings or ranges.observer is not None:
+    """A transfer with a matmul and ``side`` tensors. One that was decided before goes straight to its backend."""
+    before = _decided_before.get(call.group, {}).get(call.without_group)
+    if before is None or before.settings is not parallel.settings or side or ranges.observer is not None:
         return _decide_and_multiply(call, parallel, x, w, side, work)
-    reporting.record(call, ASCEND, reason, "", parallel.layer)
-    out, gathered = operators.run(call, x, w)
+    _, plan, reason, exposed_because, kind, rows, description = before
+    reporting.count((plan, reason, exposed_because, parallel.layer, kind), call, rows)
+    places.enter(parallel.full_name or parallel.layer, description, rows)
+    try:
+        if plan != ASCEND:
+            return matmul.run(call, plan, x, w, side, work)
+        out, gathered = operators.run(call, x, w)
+    except RuntimeError as error:
+        places.failed(error)
+        raise
     return out, gathered, ()
 
 
@@ -134,16 +186,15 @@ def _decide_and_multiply(
             exposed_because = beside.why_exposed(call)
             path, reason = (REFERENCE, exposed_because) if exposed_because else (ASCEND, _BESIDE_AN_OPERATOR)
             reporting.record(call.bare(width), path, reason, exposed_because, parallel.layer)
-        if not (side or parallel.settings.check):
-            _remember(call, parallel.settings, decision.reason)
     return product
 
 
-def _remember(call: SharedCall, settings: Settings, reason: str) -> None:
-    calls = _fused_before.setdefault(call.group, {})
+def _remember(call: SharedCall, settings: Settings, decision: Decision) -> None:
+    calls = _decided_before.setdefault(call.group, {})
     if len(calls) >= _MOST_REMEMBERED:
         calls.clear()  # they are then decided again, with the same result
-    calls[call.without_group] = settings, reason
+    description = places.description(call, decision.plan)
+    calls[call.without_group] = _Decided(settings, *decision[:3], call.kind, call.rows, description)
 
 
 def gather(call: SharedCall, parallel: ParallelContext, x: Tensor, consume: Consume) -> Tensor | None:
@@ -180,22 +231,20 @@ def reduce(call: SharedCall, parallel: ParallelContext, produce: Produce) -> Ten
 @contextmanager
 def moving(call: SharedCall, parallel: ParallelContext, x: Tensor) -> Iterator[Wait]:
     """Start a transfer with no callback. The block must call the function that waits for it, once."""
-    plan, reason, exposed_because, layer, checked = decide(call, parallel)
+    plan, reason, exposed_because, layer, checked, _ = decision = decide(call, parallel)
     reporting.record(call, plan, reason, exposed_because, layer)
     if plan == REFERENCE:
-        with ranges.whole_call(call, plan):
-            moved = reference.move(call, x)
+        moved = watched(call, decision, partial(reference.move, call, x))
         yield lambda: moved
         return
 
     def wait() -> Tensor:
         nonlocal moved
-        with ranges.whole_call(call, plan):  # so a profile gives it the time for which it is exposed
-            moved = arrived()
+        moved = watched(call, decision, arrived, is_new=False)
         return moved
 
     with schedules.exchange(call, plan) as exchange:
-        arrived = pipelined.start(call, exchange, x)
+        arrived = watched(call, decision, partial(pipelined.start, call, exchange, x))
         yield wait
     if checked:  # only now, since the block may have had transfers of its own in flight
         checking.compare_moved(call, plan, x, moved)

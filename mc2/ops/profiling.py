@@ -1,104 +1,115 @@
-"""``mc2.profile()``: traces, and time and bytes by shape and path."""
+"""``mc2.profile()`` and ``--mc2-profile``: a trace from every rank, and a table from each pipeline stage."""
 
 import os
 import sys
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from tabulate import tabulate
 
-from mc2.core import ranges
-from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, GATHER, BackendPlan, SharedCall
+from mc2.core import ranges, state, training_steps
 from mc2.core.config import trace_file
 from mc2.core.errors import Mc2RuntimeError
 from mc2.core.files import replacing, user_path
-from mc2.core.log import global_rank, logger
+from mc2.core.log import global_rank, leads_its_stage, logger
+from mc2.ops import profile_table
+from mc2.ops.timeline import Timeline
 
+_MOST_TRACED_STEPS = 20  # a trace stays in memory until it is written
 _NO_TRACE = (
     "torch_npu writes none in a daemon process, from an atexit hook, or into a path with = + : @ or a comma. "
     "Its own log says which it was."
 )
 
 
-class _Timings:
-    def __init__(self) -> None:
-        self._readings: dict[tuple[str, str], list[Callable[[], float]]] = defaultdict(list)
-        self._bytes: dict[tuple[str, str], int] = defaultdict(int)
-
-    @contextmanager
-    def observe(self, call: SharedCall, plan: BackendPlan) -> Iterator[None]:
-        key = (call.describe() + (", backward" if call.is_backward else ""), str(plan))
-        self._bytes[key] += call.row_bytes * _rows_sent(call)
-        with torch.profiler.record_function(f"mc2.{key[0]} [{plan}]"), _stopwatch(call.device, self._readings[key]):
-            yield
-
-    def table(self) -> str:
-        rows = []
-        for key, readings in self._readings.items():
-            total = sum(read() for read in readings)
-            rows.append((*key, len(readings), total, total / max(len(readings), 1), self._bytes[key] / 1e6))
-        rows.sort(key=lambda row: -row[3])
-        return tabulate(rows, ("call", "path", "calls", "total ms", "ms a call", "MB sent"), floatfmt=".3f")
-
-
-def _rows_sent(call: SharedCall) -> int:
-    """By this rank, if the transport sends no more than it must."""
-    own, world = call.shards[call.group.rank()], len(call.shards)
-    if call.op in (DISPATCH, COMBINE):
-        return own
-    if call.op == ALL_REDUCE:
-        return 2 * own * (world - 1) // world
-    return own * (world - 1) if call.op == GATHER else call.rows - own
-
-
-@contextmanager
-def _stopwatch(device: torch.device, readings: list[Callable[[], float]]) -> Iterator[None]:
-    """Append a function that gives the block's milliseconds. On an accelerator nothing waits until it is called."""
-    if device.type == "cpu":
-        began = time.perf_counter()
-        yield
-        elapsed = (time.perf_counter() - began) * 1e3
-        readings.append(lambda: elapsed)
-        return
-    start, end = (torch.get_device_module(device.type).Event(enable_timing=True) for _ in range(2))
-    start.record()
-    yield
-    end.record()
-
-    def read() -> float:
-        end.synchronize()
-        return start.elapsed_time(end)
-
-    readings.append(read)
-
-
 @contextmanager
 def profile(directory: str | os.PathLike[str] = "mc2-profile") -> Iterator[Any]:
     """Profile a block, and yield the profiler: torch's, or torch_npu's on an NPU.
 
-    Each rank writes the Chrome trace ``directory/rank<N>.json``, and rank 0 prints its time and bytes.
+    Each rank writes the Chrome trace ``directory/rank<N>.json``. The first rank of each pipeline stage prints where the
+    time went: in the block's training steps or, if it has none, in the whole block.
     """
-    if ranges.observer is not None:
-        raise Mc2RuntimeError("a profile is already running. End it first, or drop --mc2-profile.")
-    user_path(directory).mkdir(parents=True, exist_ok=True)
-    timings, rank, file = _Timings(), global_rank(), trace_file(user_path(directory))
+    running = Profile(directory)
+    try:
+        yield running.profiler
+    except BaseException:
+        running.abandon(*sys.exc_info())
+        raise
+    running.end()
+
+
+class Profile:
+    """It begins at once. With a number of ``steps``, it covers only training steps, and ends after that many."""
+
+    def __init__(self, directory: str | os.PathLike[str], steps: int | None = None) -> None:
+        if ranges.observer is not None:
+            raise Mc2RuntimeError("a profile is already running. End it first, or drop --mc2-profile.")
+        user_path(directory).mkdir(parents=True, exist_ok=True)
+        self._directory, self._steps_wanted, self._steps = directory, steps, 0
+        self._rank, self._prints = global_rank(), leads_its_stage()
+        self._tracing, self._observing = ExitStack(), ExitStack()
+        self.profiler = self._tracing.enter_context(_traced(directory))
+        ranges.observer = self._timeline = Timeline()
+        self._observing.callback(setattr, ranges, "observer", None)
+        self._observing.enter_context(_listening(training_steps.Listener(self._after_step, self._timeline.begin_step)))
+
+    def end(self) -> None:
+        if ranges.observer is not self._timeline:
+            return
+        self._observing.close()
+        # After an error the device may be stuck, and the times would never come.
+        sheet = self._timeline.finish() if self._prints and not self._has_crashed() else None
+        self._tracing.close()
+        if sheet is None:
+            return
+        if sheet.steps or self._steps_wanted is None:
+            steps = f"{sheet.steps} training step{'s' * (sheet.steps > 1)}" if sheet.steps else "a block"
+            covered = f"{steps} of {sheet.ms / max(sheet.steps, 1):.3f} ms"
+            heading = f"mc2 profile of rank {self._rank}, over {covered}; the traces are in {self._directory}"
+            # In one write, so that the stages' tables do not mix.
+            print(f"{heading}\n{profile_table.text(sheet)}\n", end="", flush=True)
+        else:
+            logger.warning("the profile has no table: it starts after the first training step, and no other ran.")
+
+    def abandon(self, *error: Any) -> None:
+        self._observing.close()
+        self._tracing.__exit__(*error)
+
+    def _has_crashed(self) -> bool:
+        return self._steps_wanted is not None and self._steps < self._steps_wanted and hasattr(sys, "last_value")
+
+    def _after_step(self) -> None:
+        self._steps += self._timeline.end_step()
+        self._prints = leads_its_stage()  # Megatron may have made its groups inside the block
+        if self._steps == self._steps_wanted:
+            self.end()
+        elif self._steps == _MOST_TRACED_STEPS and self._steps_wanted is not None:
+            self._tracing.close()
+
+
+@contextmanager
+def _listening(listener: training_steps.Listener) -> Iterator[None]:
+    was_applied = training_steps.FEATURE.is_applied
+    training_steps.listen(listener)
+    try:
+        yield
+    finally:
+        training_steps.stop_listening(listener)
+        if not (was_applied or state.enabled):
+            training_steps.FEATURE.undo()
+
+
+@contextmanager
+def _traced(directory: str | os.PathLike[str]) -> Iterator[Any]:
+    rank, file = global_rank(), trace_file(user_path(directory))
     with _profiler() as profiler, torch.profiler.record_function("mc2.profile"):
-        ranges.observer = timings.observe
-        try:
-            yield profiler
-        finally:
-            ranges.observer = None
+        yield profiler
     try:
         with replacing(file) as draft:
             profiler.export_chrome_trace(str(draft))
     except OSError as error:
         logger.warning("rank %d wrote no trace (%s). %s", rank, error, _NO_TRACE)  # not worth a training job
-    if rank == 0:
-        print(f"mc2 profile of rank 0; the traces are in {directory}\n{timings.table()}", flush=True)
 
 
 def _profiler() -> Any:

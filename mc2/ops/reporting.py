@@ -125,8 +125,12 @@ def has_seen_a_call() -> bool:
 
 
 def record(call: SharedCall, plan: BackendPlan, reason: str, exposed_because: str, layer: str) -> None:
-    key = (plan, reason, exposed_because, layer, call.kind)
-    tally, rows = _tallies.get(key), call.rows
+    count((plan, reason, exposed_because, layer, call.kind), call, call.rows)
+
+
+def count(key: tuple[Any, ...], call: SharedCall, rows: int) -> None:
+    """``record``, for a caller that remembers the call's kind and rows."""
+    tally = _tallies.get(key)
     if tally is None:
         # Without the group, which the report must not keep alive.
         tally = _tallies[key] = _Tally(call._replace(group=None), rows, rows)  # type: ignore[arg-type]

@@ -20,6 +20,7 @@ from mc2.core.modules import copy_with, with_forward
 from mc2.core.patching import Feature
 from mc2.layers import fp8_rules
 from mc2.layers.experts import expert_linears, grouped
+from mc2.layers.run import names_of
 from mc2.moe import routed, rules
 from mc2.moe.experts import Experts
 from mc2.ops.fallback import Refusal, fall_back, overlaps
@@ -92,7 +93,8 @@ def _shared_expert(layer: Any, x: Tensor) -> Tensor:
 def _refusal(reason: str, layer: Any, x: Tensor) -> Refusal:
     group, both = getattr(layer.token_dispatcher, "ep_group", None), (DISPATCH, COMBINE)
     rows, width = x.shape[:-1].numel() * layer.config.moe_router_topk * (group.size() if group else 1), x.shape[-1]
-    return Refusal(reason, rules.NAME, group, (rows, width, width), x, both, both, peers=rules.all_ranks_of(layer))
+    shape, peers = (rows, width, width), rules.all_ranks_of(layer)
+    return Refusal(reason, rules.NAME, group, shape, x, both, both, peers=peers, full_name=names_of(layer)[1])
 
 
 class _AsModule(torch.nn.Module):

@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 from torch.compiler import is_compiling
 from torch.nn import Linear, Module
 
-from mc2.core import state
+from mc2.core import places, state
 from mc2.core.log import global_rank, leads_its_stage, logger, warn_once
 from mc2.core.patching import REGISTER_MODULE, Feature, Hook
+from mc2.layers import full_names
 from mc2.layers.hosts import host_of, megatron_rules
 from mc2.layers.model_layers import named_modules
 from mc2.ops import reporting
@@ -56,6 +58,7 @@ class _Watch:
             logger.warning(message, global_rank(), kind, ", ".join(_abridged(names)), advice)
 
     def note_built(self, parent: Module, name: str, layer: Module | None) -> None:
+        full_names.note_block(name, layer)
         if host_of(layer):
             vars(layer).setdefault("mc2_name", name)
         if name not in _LINEAR_SLOTS or layer is None or type(layer) in self._classes:
@@ -64,6 +67,8 @@ class _Watch:
         mindspeed.refuse_conflicts(sys.modules[megatron_rules.LAYERS])
         mindspeed.refuse_options(getattr(layer, "config", None))
         self._classes.add(type(layer))
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            places.start_witness()  # a rank can stall before its first transfer, as in its data loader
         # A torch.nn.Linear is not split over the ranks, and the transfers of grouped experts are their MoE layer's.
         has_no_transfer = isinstance(layer, Linear) or hasattr(layer, "num_gemms")
         # A wrapper, such as another package's LoRA, calls what it holds.
@@ -75,6 +80,9 @@ class _Watch:
     def note_called(self, module: Module, _: Any) -> None:
         if is_compiling():
             return
+        if id(module) not in self._ran:  # it may have been built before enable()
+            for name, block in (("", module), *module.named_children()):
+                full_names.note_block(name, block)
         self._repeats = self._repeats + 1 if id(module) in self._ran else 0
         self._ran[id(module)] = module
         if self._repeats > _PATIENCE:

@@ -4,13 +4,12 @@ import atexit
 import concurrent.futures.process  # noqa: F401 (its exit hook must be older than ours, to run after it)
 import sys
 import threading
-from contextlib import ExitStack
 
 from mc2.core import training_steps
 from mc2.core.call import ALL_REDUCE
 from mc2.core.config import current_settings
 from mc2.core.log import global_rank, leads_its_stage, logger, warn_once
-from mc2.ops.profiling import profile
+from mc2.ops.profiling import Profile
 from mc2.ops.reporting import has_seen_a_call, report
 
 from ..finetune import flags
@@ -26,7 +25,7 @@ WITHOUT_SEQUENCE_PARALLEL = (
 class _Watch:
     def begin(self) -> None:
         self._steps = 0
-        self._profile: ExitStack | None = None
+        self._profile: Profile | None = None
         self._rank = global_rank()
         self._listener = training_steps.Listener(self._after_step)
         bypasses.watch.begin()
@@ -48,14 +47,10 @@ class _Watch:
                 self._log_report(global_rank())
             bypasses.watch.warn()
             if settings.profile is not None:
-                self._profile = ExitStack()
-                self._profile.enter_context(profile(settings.profile))
+                self._profile = Profile(settings.profile, settings.profile_steps)
                 # torch_npu writes a trace in a process pool, which takes no work by the time that atexit's hooks run.
-                threading._register_atexit(self._profile.close)  # type: ignore[attr-defined]
-        elif self._steps > settings.profile_steps:
-            self._end_profile()
-        if settings.profile is None or self._steps > settings.profile_steps:
-            training_steps.stop_listening(self._listener)
+                threading._register_atexit(self._profile.end)  # type: ignore[attr-defined]
+        training_steps.stop_listening(self._listener)
 
     def _at_exit(self) -> None:
         crashed = hasattr(sys, "last_value")
@@ -69,7 +64,7 @@ class _Watch:
 
     def _end_profile(self) -> None:
         if self._profile is not None:
-            self._profile.close()
+            self._profile.end()
 
     def _log_report(self, rank: int) -> None:
         paths = report()

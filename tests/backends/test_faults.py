@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import mc2
 from mc2.backends.pieces import rounds_of
-from mc2.ops import operations
+from mc2.ops import dispatch, operations
 from tests.support import strict_transport
 from tests.support.pool import Pool, device, on_ranks
 from tests.support.unsharded import Case, Trace
@@ -144,6 +144,7 @@ def test_memory_is_flat_over_2000_steps_of_changing_length():
     for cached in (rounds_of, operations._even_shards):
         assert cached.cache_info().currsize <= 64
         cached.cache_clear()
+    assert len(dispatch._decided_before.pop(dist.group.WORLD)) <= dispatch._MOST_REMEMBERED
     gc.collect()  # which empties Python's free lists
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()

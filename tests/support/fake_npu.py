@@ -45,7 +45,7 @@ def installed(soc=A2, fault=None, takes_int8=True):
         with mock.patch.multiple(dist.ProcessGroup, **methods), mock.patch.object(devices, "is_npu", _is_npu):
             yield fake
     finally:
-        for of_each_group in (limits.agreements, moe_operators._machines, dispatch._fused_before, _hccl.in_flight):
+        for of_each_group in (limits.agreements, moe_operators._machines, dispatch._decided_before, _hccl.in_flight):
             of_each_group.clear()
         limits.vendor.cache_clear()
         del sys.modules["torch_npu"]

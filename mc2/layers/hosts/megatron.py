@@ -23,6 +23,7 @@ from mc2.core.patching import Patch
 from mc2.layers import fp8_rules
 from mc2.layers.hosts import megatron_rules as rules
 from mc2.layers.run import LayerCall, NothingToHide, addons_of, is_plain, is_running, may_have_precision, run
+from mc2.ops.fallback import with_later_transfer
 
 _MATMUL = "_forward_impl"
 Lookup = Callable[[], Any]
@@ -158,6 +159,8 @@ def _row_entry(stock: Lookup) -> Callable[..., Any]:
             result = (_uncompiled_row if is_dynamo_compiling() else _row)(layer, stock(), x)
             if result is not None:
                 return result
+            if not (layer.is_expert or is_dynamo_compiling()):
+                return with_later_transfer(stock(), layer, *args, **kwargs)
         return stock()(layer, *args, **kwargs)
 
     return forward
