@@ -47,15 +47,14 @@ def gather(
 def in_turn(call: SharedCall, transfers: Iterator[Wait]) -> Wait:
     """Gives each transfer's result in turn. Taking a transfer from the iterator starts it.
 
-    On an accelerator each starts when the one before it has arrived, just ahead of the work that hides it. Megatron
-    asks for one hardware queue, where that work could not start until all transfers issued before it had started.
+    On an accelerator only the next one is issued ahead of a result's use. Megatron asks for one hardware queue, where
+    a kernel cannot start until all transfers that were issued before it have started.
     """
     started = deque(islice(transfers, None if call.device.type == "cpu" else 1))
 
     def next_arrival() -> Tensor:
-        arrived = started.popleft()()
         started.extend(islice(transfers, 1))
-        return arrived
+        return started.popleft()()
 
     return next_arrival
 

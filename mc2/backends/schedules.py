@@ -82,9 +82,13 @@ def _schedules(call: SharedCall, asked: str) -> tuple[str, ...]:
             "chunked" if call.op == SCATTER and call.has_overlapped_work and len(call.shards) > 2 else "collective",
         )
     by_tokens = "chunked" if call.op == SCATTER else "collective"
-    # CANN's matmuls copy a weight that is cut across its rows in memory. Only a row layer's is cut between them.
-    copies_weight = call.device.type == "npu" and (call.op == SCATTER) == call.is_backward
-    return (by_tokens, "features") if can_take("features", call) and not copies_weight else (by_tokens,)
+    if not can_take("features", call):
+        return (by_tokens,)
+    if call.device.type != "npu":
+        return ("features",)
+    # CANN's matmul would copy a column layer's weight, whose slices have gaps. A row layer's have none.
+    is_row_layer = (call.op == SCATTER) != call.is_backward
+    return (by_tokens, "features") if is_row_layer else (by_tokens,)
 
 
 def plan_for_experts(call: SharedCall, settings: Settings, table: np.ndarray) -> BackendPlan:

@@ -46,14 +46,14 @@ def test_the_order_of_sends_matmuls_and_waits(schedule):
 
 @on_ranks(4, cpu_only=True)
 @pytest.mark.parametrize("schedule", ["collective", "direct", "chunked", "features"])
-def test_on_an_accelerator_each_piece_is_sent_just_before_the_matmul_that_hides_it(schedule):
+def test_on_an_accelerator_a_piece_is_sent_only_one_matmul_ahead(schedule):
     """With one hardware queue, a matmul cannot start before a transfer that was issued ahead of it."""
     mc2.turbo_config.update(schedule=schedule, chunks=3)
     case = Case("column", trains="x")
     with strict_transport.on("cuda"), timeline() as events:
         out = case.forward()
-    own_rows = ["mm"] * (schedule in ("collective", "direct"))
-    assert events == ["send0", *own_rows, *["wait0", "send1", "mm", "wait1", "send2", "mm", "wait2", "mm"]]
+    own_rows = "mm " * (schedule in ("collective", "direct"))
+    assert " ".join(events) == f"send0 {own_rows}send1 wait0 mm send2 wait1 mm wait2 mm"
     case.check(out)
 
 
