@@ -28,7 +28,8 @@ def check_replaceable(path: Path | None, is_ours: Callable[[Path], bool]) -> Non
 
 def is_our_json(path: Path) -> bool:
     found = json.loads(path.read_bytes())
-    return isinstance(found, dict) and found.keys() == set(_KEYS.split()) and found["version"] == FORMAT_VERSION
+    keys = found.keys() - {"rates"} if isinstance(found, dict) else None
+    return keys == set(_KEYS.split()) and found["version"] == FORMAT_VERSION
 
 
 def is_our_chart(path: Path) -> bool:

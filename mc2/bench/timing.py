@@ -33,20 +33,12 @@ def compare(
 ) -> dict[str, dict[str, Any]]:
     """For each name: the median and quartiles of the slowest rank's time, the memory, and the path taken."""
     gc.collect()
-    gc.freeze()  # a garbage collection over all of torch would slow one sample down
-    calls, memory, taken = [], [], []
+    memory, taken = [], []
     for variant in variants:
         with variant.setting():
             memory.append(measure_memory(variant.run, device))
-            calls.append(math.ceil(_SAMPLE_SECONDS / _sample(variant, 1, device)))
             taken.append(_path(variant))
-    samples: list[list[float]] = [[] for _ in variants]
-    for _ in range(repeats):
-        for variant, count, times in zip(variants, calls, samples, strict=True):
-            with variant.setting():
-                times.append(_sample(variant, count, device) * 1e3)
-        tick()
-    gc.unfreeze()
+    samples = milliseconds(variants, repeats, device, tick)
 
     results: dict[str, dict[str, Any]] = {}
     for variant, times, (peak, saved), path in zip(variants, samples, memory, taken, strict=True):
@@ -60,6 +52,25 @@ def compare(
                 "path": path,
             }
     return results
+
+
+def milliseconds(
+    variants: list[Variant], repeats: int, device: torch.device, tick: Callable[[], object] = lambda: None
+) -> list[list[float]]:
+    """Each variant's samples of the slowest rank's time."""
+    gc.freeze()  # a garbage collection over all of torch would slow one sample down
+    calls = []
+    for variant in variants:
+        with variant.setting():
+            calls.append(math.ceil(_SAMPLE_SECONDS / _sample(variant, 1, device)))
+    samples: list[list[float]] = [[] for _ in variants]
+    for _ in range(repeats):
+        for variant, count, times in zip(variants, calls, samples, strict=True):
+            with variant.setting():
+                times.append(_sample(variant, count, device) * 1e3)
+        tick()
+    gc.unfreeze()
+    return samples
 
 
 def _path(variant: Variant) -> str:

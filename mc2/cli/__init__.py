@@ -9,6 +9,7 @@ import mc2
 _COMMANDS = {
     "run": "run an unmodified training script, with --use-mc2 and the --mc2-* flags understood",
     "verify": "train a small GPT stock and fused on this machine's devices, and compare them",
+    "estimate": "show a job's paths, and model its speed, on a machine that need not be here",
     "bench": "time mc2 against stock Megatron and other schedules",
     "export": "turn an adapter into a peft one, or merge it into its Hugging Face model",
 }

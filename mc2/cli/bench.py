@@ -17,7 +17,7 @@ from tqdm import tqdm
 import mc2
 from mc2.backends import scaled
 from mc2.backends.ascend.limits import LEAST_K
-from mc2.bench import gpt, link, outputs, results
+from mc2.bench import gpt, link, outputs, rates, results
 from mc2.bench.cases import GEMM, LOCAL_EXPERTS, LORA_RANK, MC2, PAIR, TRANSFER, Cases, fused
 from mc2.bench.shapes import DEFAULT_SHAPE, MODELS, MOE_SHAPE, Shape, loss_shape, parse_shape
 from mc2.bench.timing import Variant, compare
@@ -30,6 +30,7 @@ from mc2.core.files import replacing, user_path
 from mc2.core.log import logger
 
 _GROUPS = ("ops", "layers", "step", "lora", "all-reduce", "uneven", "quantized", "loss", "moe", "fp8")
+_RATES = "rates"  # not a comparison: it measures the machine, for mc2 estimate
 
 Planned = tuple[str, str, Callable[[], list[Variant]]]
 """A case's name, its shape, and how to build it. Cases are built one at a time, to save memory."""
@@ -45,6 +46,8 @@ def main(argv: list[str]) -> int:
         parser.error("--chart must end in .png, .svg or .pdf")
     if unused := _unused_flag(args):
         parser.error(f"{unused} has no effect on --cases {' '.join(args.cases)} as given. Drop it, or add a case.")
+    if _RATES in args.cases and len(args.link or ()) > 1:
+        parser.error("--cases rates describes one machine. Give one --link, and run it again for the next.")
     files = [os.path.realpath(user_path(file)) for file in (args.json, args.chart, args.mc2_tune) if file]
     if len(set(files)) < len(files):
         parser.error("two of --json, --chart and --mc2-tune name one file. Give each its own.")
@@ -82,7 +85,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--seq-length", type=ranks.positive, metavar="N", help="in place of the model's")
     parser.add_argument(
-        "--cases", **several, choices=_GROUPS, help="default: ops layers step; no step for a bare --shape"
+        "--cases",
+        **several,
+        choices=(*_GROUPS, _RATES),
+        help="default: ops layers step; no step for a bare --shape. "
+        "rates measures this machine for `mc2 estimate --machine`",
     )
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16; float32 on CPU")
     parser.add_argument(
@@ -100,17 +107,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _reading_cases(args: argparse.Namespace) -> set[str]:
+    """A link's rate is found on the first shape, as the case ops runs it."""
+    return {*args.cases, *["ops"] * any(wanted.ratio for wanted in args.link or ())}
+
+
 def _unused_flag(args: argparse.Namespace) -> str | None:
     """The first flag that was given, and that none of the chosen cases reads."""
-    cases = set(args.cases)
-    if any(wanted.ratio for wanted in args.link or ()):
-        cases.add("ops")  # the rate is found on the first shape
+    cases = _reading_cases(args)
     of_the_model = {"step"} if args.shape or not args.model else set(_GROUPS) - {"moe"}
     readers = {
         "shape": set(_GROUPS) - {"step"},
         "model": of_the_model,
         "seq_length": of_the_model,
         "mc2_all_gather_recomputation": {"layers", "step", "fp8", *["moe"] * (not args.shape)},
+        **dict.fromkeys(("chart", "mc2_backend", "mc2_schedule", "mc2_chunks"), set(_GROUPS) & set(args.cases)),
         "mc2_tune": set(_GROUPS) - {"loss", *["moe"] * bool(args.shape)},  # without --shape, moe also times a step
     }
     unused = (name for name, reading in readers.items() if getattr(args, name) is not None and not cases & reading)
@@ -124,9 +135,11 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
     mc2.turbo_config.update(**settings_from(args))
     if "fp8" in args.cases and (obstacle := scaled.fp8_obstacle(device)):
         raise Mc2ValueError(f"{obstacle}. Drop fp8 from --cases.")
+    if _RATES in args.cases and world == 1:
+        raise Mc2ValueError("one rank has no transfers to measure. Give --cases rates 2 ranks or more.")
     logger.disabled = True  # every enable() would log its report
     cases = Cases(gpt.start_megatron(world, args.timeout), device, getattr(torch, dtype))
-    document = _describe(device, dtype)
+    document = describe(device, dtype)
     if is_rank_0:
         print("mc2 bench:", document["setup"], flush=True)
     planned = list(_plan(args, cases, linears))
@@ -137,6 +150,12 @@ def _bench(args: argparse.Namespace, device: torch.device) -> int:
         rate = calibrate(cases, linears[0][1], wanted.ratio, device) if wanted.ratio else wanted.rate
         if rate:
             link.set_rate(rate)
+        if _RATES in args.cases:
+            found = rates.measure(gpt.tensor_parallel_group(), device, getattr(torch, dtype), args.repeats)
+            document[_RATES] = found | {"link_bits_per_second": rate}
+            if is_rank_0:
+                progress.write("\n" + rates.table(found))
+                _write_json(args.json, document)
         for name, shape, build in planned:
             progress.set_description(name)
             variants = build()
@@ -166,7 +185,7 @@ def _linears(args: argparse.Namespace, world: int, device: torch.device) -> list
         linears = model.linears(world)
     else:
         linears = [(kind, shape) for shape in args.shape or [DEFAULT_SHAPE] for kind in ("column", "row")]
-    sizes = [(f"the rows of {shape}", shape.rows) for _, shape in linears]
+    sizes = [(f"the rows of {shape}", shape.rows) for _, shape in linears if _reading_cases(args) != {_RATES}]
     if "step" in args.cases or (args.model and not args.shape):
         sizes += [("the model's query groups", model.query_groups), ("the sequence length", model.length)]
     for name, size in sizes:
@@ -248,7 +267,7 @@ def _unlimited(rate: float) -> Iterator[None]:
     link.set_rate(rate)
 
 
-def _describe(device: torch.device, dtype: str) -> dict[str, Any]:
+def describe(device: torch.device, dtype: str) -> dict[str, Any]:
     import megatron.core
 
     world, hardware = dist.get_world_size(), devices.hardware_name(device)

@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from mc2.bench.rates import MIB
 from mc2.estimate.events import Event, Kernel, Matmul, Operator, Transfer, Wait
 from mc2.estimate.machines import NODE, Collective, Machine
 
-MIB = 2**20
 # Rows, columns, and the share of the full rate that such a tile reaches.
 _TILES = ((128, 256, 1), (256, 128, 1), (128, 128, 0.9), (64, 128, 0.75))
 _FREE = Collective(0, 0)
@@ -23,7 +23,7 @@ def elapsed_us(events: Sequence[Event], machine: Machine, ranks: int) -> float:
         """Transfers on different communicators overlap their fixed parts, and share the links for the rest."""
         nonlocal links
         rates: Collective = getattr(machine, transfer.collective)
-        links = max(start + rates.fixed, links) + rates.per_mib * _mib(transfer, machine, ranks)
+        links = max(start + rates.fixed, links) + rates.per_mib * node_mib(transfer.bytes, machine, ranks)
         streams[transfer.communicator] = links
         return links
 
@@ -32,10 +32,10 @@ def elapsed_us(events: Sequence[Event], machine: Machine, ranks: int) -> float:
         match event:
             case Wait(transfer):
                 compute = max(compute, ends[transfer])
-            case Transfer(collective, _, communicator):
+            case Transfer(collective, size, communicator):
                 last_start = max(ready, streams[communicator])
                 ends[index] = send(event, last_start)
-                compute += getattr(machine, collective).compute_per_mib * _mib(event, machine, ranks)
+                compute += getattr(machine, collective).compute_per_mib * node_mib(size, machine, ranks)
             case Operator(matmul, inner):
                 last_start = max(ready, streams[inner.communicator])
                 parts = matmul_us(matmul, machine), send(inner, last_start) - last_start
@@ -65,6 +65,6 @@ def _memory_us(moved: float, machine: Machine) -> float:
     return moved / machine.memory_gb_s / 1e3
 
 
-def _mib(transfer: Transfer, machine: Machine, ranks: int) -> float:
-    """The size of the whole tensor that would keep a full node's links busy for as long."""
-    return transfer.bytes / MIB * NODE / ((ranks if machine.mesh else NODE) - 1)
+def node_mib(moved: float, machine: Machine, ranks: int) -> float:
+    """The whole tensor that would keep a full node's links as busy as this rank's bytes keep this group's."""
+    return moved / MIB * NODE / ((ranks if machine.mesh else NODE) - 1)

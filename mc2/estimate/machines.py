@@ -30,6 +30,7 @@ class Machine(NamedTuple):
     gather: Collective
     scatter: Collective
     all_to_all: Collective
+    source: str  # of the collectives' rates, as a sentence
     mesh: bool = False  # a link to each peer, so that a smaller group has fewer; otherwise a switch
     one_queue: bool = False  # CUDA_DEVICE_MAX_CONNECTIONS=1: no kernel starts before an earlier one has
     launch_us: float = 3.0
@@ -41,10 +42,13 @@ NODE = 8
 """The ranks of one node. The named machines have no rates for a larger group."""
 
 _A2, _A3, _GPU = Device("npu", 223), Device("npu", 253), Device("cuda")
+_ASSUMED = "These are assumed, from 85% of a link of 28 GB/s to each peer."
+_THIRD_PARTY = "These fit a third party's table, for a chip that we take to be an A3."
+_NVIDIA = "These fit NVIDIA's published tables."
 _C = Collective
 MACHINES = {
-    "a2": Machine("Atlas A2", _A2, 280, 24, 1200, _C(60, 5.5), _C(60, 5.5), _C(60, 5.5), mesh=True),
-    "a3": Machine("Atlas A3", _A3, 300, 24, 1300, _C(70, 4.0), _C(80, 4.9), _C(30, 6.5)),
-    "a100": Machine("A100", _GPU, 250, 108, 1700, _C(63, 4.5), _C(55, 4.3), _C(42, 4.5), one_queue=True),
-    "h100": Machine("H100", _GPU, 700, 132, 2800, _C(25, 2.75), _C(27, 2.7), _C(30, 2.9), one_queue=True),
+    "a2": Machine("Atlas A2", _A2, 280, 24, 1200, _C(60, 5.5), _C(60, 5.5), _C(60, 5.5), _ASSUMED, mesh=True),
+    "a3": Machine("Atlas A3", _A3, 300, 24, 1300, _C(70, 4.0), _C(80, 4.9), _C(30, 6.5), _THIRD_PARTY),
+    "a100": Machine("A100", _GPU, 250, 108, 1700, _C(63, 4.5), _C(55, 4.3), _C(42, 4.5), _NVIDIA, one_queue=True),
+    "h100": Machine("H100", _GPU, 700, 132, 2800, _C(25, 2.75), _C(27, 2.7), _C(30, 2.9), _NVIDIA, one_queue=True),
 }

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mc2.bench import link, memory, results
+from mc2.bench import link, memory, rates, results
 from mc2.bench.shapes import MODELS, Shape, parse_shape
 from mc2.cli import main, ranks
 from tests.support import fake_npu, models
@@ -125,6 +125,9 @@ def refusal(monkeypatch, capsys):
         ("--seq-length 8", "--cases ops loss", "--cases ops --model small"),
         ("--mc2-all-gather-recomputation", "--cases ops lora", "--cases layers"),
         ("--mc2-tune plans.json", "--cases loss", "--cases ops"),
+        ("--mc2-chunks 2", "--cases rates", "--cases rates ops"),
+        ("--shape 8x8x8", "--cases rates", "--cases rates ops"),
+        ("--chart new.png", "--cases rates", "--cases rates ops"),
     ],
 )
 def test_a_flag_that_the_chosen_cases_ignore_is_refused(flag, ignored_with, read_with, refusal):
@@ -134,7 +137,7 @@ def test_a_flag_that_the_chosen_cases_ignore_is_refused(flag, ignored_with, read
 
 def test_only_its_own_json_is_replaced(refusal, tmp_path):
     ours, file = json.loads((STORED / "bench-v1.json").read_text()), tmp_path / "results.json"
-    for content in ("", json.dumps(ours)):
+    for content in ("", json.dumps(ours), (STORED / "bench-rates-v1.json").read_text()):
         file.write_text(content)
         assert refusal("--json", file) is None
     changed = [ours | {"version": 2}, ours | {"notes": "mine"}, {"version": 1}, [1]]
@@ -199,9 +202,21 @@ def test_rates_and_shapes_are_read_as_people_type_them():
             parse(text)
 
 
+def test_rates_describe_one_link(refusal):
+    assert "Give one --link" in refusal("--cases", "rates", "--link", "1gbit", "2gbit")
+
+
+def test_a_line_through_a_collectives_times_has_no_negative_part():
+    assert rates.line_through((16, 64, 256), (69, 201, 729)) == pytest.approx((25, 2.75))
+    assert rates.line_through((2, 8), (10, 70)) == (0, 8)
+    assert rates.line_through((2, 8), (60, 40)) == (0, 10)
+
+
 def test_a_named_models_linears():
     shapes = [str(shape) for _, shape in MODELS["llama2-70b"].linears(8)]
     assert shapes == ["4096x8192x1280", "4096x1024x8192", "4096x8192x7168", "4096x3584x8192"]
+    shapes = [str(shape) for _, shape in MODELS["qwen3-32b"].linears(8)]  # its heads are wider than hidden / heads
+    assert shapes == ["4096x5120x1280", "4096x1024x5120", "4096x5120x6400", "4096x3200x5120"]
 
 
 def test_efficiency_is_measured_against_the_serial_pair_not_against_stock():

@@ -22,13 +22,18 @@ def times(model, machine, ranks, tokens, frozen=False, **settings):
     return modelled_times(job(model, ranks, tokens, frozen, **settings), MACHINES[machine])
 
 
+def in_a_new_process(function, *args):
+    """The function's result. That process has already imported Megatron."""
+    with ProcessPoolExecutor(1, pool._context) as process:
+        return process.submit(function, *args).result()
+
+
 def apart(body):
-    """Run the test's body in a new process, which has already imported Megatron."""
+    """Run the test's body in a new process."""
 
     @functools.wraps(body)
     def test(**arguments):
-        with ProcessPoolExecutor(1, pool._context) as process:
-            process.submit(_call, body.__module__, body.__name__, arguments).result()
+        in_a_new_process(_call, body.__module__, body.__name__, arguments)
 
     return test
 
