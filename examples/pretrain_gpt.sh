@@ -17,7 +17,7 @@ export CUDA_DEVICE_MAX_CONNECTIONS=1
 # The only change to a usual launch is "-m mc2 run" before the script.
 # The --no-* flags are for GPUs without Apex. NPUs and CPUs need none of them.
 exec torchrun --standalone --nproc-per-node "${RANKS:-$tp}" -m mc2 run "$megatron/pretrain_gpt.py" \
-    --tensor-model-parallel-size "$tp" --sequence-parallel --transformer-impl local \
+    --tensor-model-parallel-size "$tp" --sequence-parallel --transformer-impl local --use-flash-attn \
     --num-layers 2 --hidden-size $((256 * tp)) --num-attention-heads $((4 * tp)) \
     --seq-length 128 --max-position-embeddings 128 --micro-batch-size 4 --global-batch-size 8 \
     --train-iters 8 --lr 3e-4 --log-interval 1 --eval-iters 0 --eval-interval 1000 \

@@ -144,8 +144,8 @@ def summed_loss(model: Any, batch: list[Sequence]) -> Tensor:
         for rows in zip(*batch, strict=True)
     )
     positions = torch.arange(length, device=tokens.device)
-    future = (positions[None] > positions[:, None])[None, None]
-    losses = model(tokens[:, :-1], positions.expand(len(batch), -1), future, labels=tokens[:, 1:])
+    # The padding comes last, so a causal model needs no mask.
+    losses = model(tokens[:, :-1], positions.expand(len(batch), -1), None, labels=tokens[:, 1:])
     return (losses * is_learnt[:, 1:]).sum()
 
 

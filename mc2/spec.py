@@ -13,11 +13,12 @@ from torch import Tensor
 
 from mc2.autograd.linear import Recomputation
 from mc2.core.errors import Mc2ValueError
+from mc2.layers.attention import FusedAttention, fuse_in_spec
 from mc2.layers.norm import Normalization, norm_parameters
 from mc2.layers.run import recomputed_by
 from mc2.patches.device import without_apex
 
-__all__ = ["LayerNormColumnParallelLinear", "get_gpt_layer_spec", "gpt_layer_spec"]
+__all__ = ["FusedAttention", "LayerNormColumnParallelLinear", "get_gpt_layer_spec", "gpt_layer_spec"]
 
 _CHOOSE_ANOTHER_SPEC = (
     "num_moe_experts",
@@ -65,8 +66,12 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
 def get_gpt_layer_spec(
     num_experts: int | None = None, qk_layernorm: bool = False, normalization: str | None = None
 ) -> Any:
-    """Megatron's local spec with the norms moved into QKV and FC1. An MoE keeps its own norm, as in TE's spec."""
+    """Megatron's local spec with fused attention, and the norms moved into QKV and FC1.
+
+    An MoE keeps its own norm, as in TE's spec.
+    """
     spec = get_gpt_layer_local_spec(num_experts=num_experts, qk_layernorm=qk_layernorm, normalization=normalization)
+    fuse_in_spec(spec)
     layer = spec.submodules
     layer.input_layernorm = IdentityOp
     layer.self_attention.submodules.linear_qkv = LayerNormColumnParallelLinear

@@ -11,7 +11,7 @@ from mc2.core.arguments import FLAGS_VARIABLE, add_arguments, settings_from
 from mc2.core.errors import Mc2ValueError
 from mc2.core.log import warn_once
 
-from . import device, mindspeed, switch
+from . import attention, device, mindspeed, switch
 from .finetune import flags
 
 
@@ -50,6 +50,7 @@ def configure(args: argparse.Namespace, script_argv: list[str]) -> None:
 
 def start(args: argparse.Namespace) -> None:
     flags.apply_if_asked()
+    attention.FEATURE.apply()
     if args.use_mc2:
         mindspeed.after_megatron_and_adaptor(switch.enable)
 

@@ -11,7 +11,7 @@ from mc2.core.log import global_rank, logger, warn_once
 from mc2.layers import fp8_rules
 from mc2.layers.hosts import megatron_rules
 
-from . import mindspeed, table
+from . import attention, mindspeed, table
 from .finetune import flags
 from .fusion import linears
 from .monitor import comparing, steps
@@ -61,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 def initialize_cfg_from_args(args: argparse.Namespace) -> None:
     """Take the settings from parsed arguments (see ``add_arguments``), and ``enable()`` if they have ``--use-mc2``."""
     mindspeed.refuse_alias(args)
+    attention.FEATURE.apply()
     in_fp8 = settings_from(args).get("precision") == "fp8"
     if not getattr(args, "use_mc2", False):
         flags.take_settings(settings_from(args), use_mc2=False)

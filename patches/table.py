@@ -11,6 +11,7 @@ from mc2.layers import fp8_rules, vocabulary
 from mc2.layers.hosts import mindspeed_lora
 from mc2.lora import copies
 
+from . import attention
 from .device import cpu, meta, npu, without_apex, without_cuda
 from .finetune import flags, loading, lora, model, saving
 from .fusion import accumulation, embedding, linears, loss, moe
@@ -28,7 +29,7 @@ FOR_FINE_TUNING = (
 )
 FOR_THE_DEVICE = (without_apex.NORM, without_apex.FEATURE, without_cuda.FEATURE, cpu.FEATURE, npu.FEATURE)
 FOR_A_WHILE = (bypasses.IN_THE_FIRST_STEP, training_steps.UNTIL_A_FORWARD, step_meter.UNTIL_A_LAYER, meta.FEATURE)
-FEATURES = (*UNTIL_DISABLE, *FOR_A_WHILE, *ON_ENABLE_FOR_GOOD, *FOR_FINE_TUNING, *FOR_THE_DEVICE)
+FEATURES = (*UNTIL_DISABLE, *FOR_A_WHILE, *ON_ENABLE_FOR_GOOD, *FOR_FINE_TUNING, *FOR_THE_DEVICE, attention.FEATURE)
 
 
 def listing() -> str:

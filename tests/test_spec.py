@@ -112,7 +112,10 @@ def test_each_layer_saves_two_shards_less_than_the_local_spec(family):
             models.token_losses(model, models.tokens())
         return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}.values())
 
-    local, ours = map(saved_bytes, both_specs(family))
+    local, ours = both_specs(family)
+    for layer, same in zip(local.decoder.layers, ours.decoder.layers, strict=True):
+        layer.self_attention.core_attention = same.self_attention.core_attention  # its saving is counted elsewhere
+    local, ours = saved_bytes(local), saved_bytes(ours)
     shard = models.LENGTH // 2 * models.BATCH * models.HIDDEN * 4
     assert local - ours == 2 * 2 * shard
 

@@ -90,7 +90,7 @@ def _verify(args: argparse.Namespace, device: torch.device) -> int:
             continue
         if check is INT8:
             gpt.restart_megatron(args.timeout)
-        results += [_run(check, setup, in_pieces) for in_pieces in (False, True)]
+        results += [_run(check, setup, in_pieces) for in_pieces in ((False, True) if check.operations else (False,))]
 
     limit = f"{TOLERANCE[setup.dtype]:.0e}"
     if failed := results.count(FAILED):

@@ -48,6 +48,7 @@ NEUTRAL = {
     "activation_func_clamp_value": None,
     "apply_residual_connection_post_layernorm": False,
     "attention_output_gate": False,
+    "attn_logit_softcapping": None,
     "experimental_attention_variant": None,
     "glu_linear_offset": 0.0,
     "layernorm_zero_centered_gamma": False,

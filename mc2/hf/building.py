@@ -1,5 +1,6 @@
 """``mc2.hf.load``: this rank's part of a GPTModel, built for the checkpoint and filled from it."""
 
+import copy
 import dataclasses
 import inspect
 import os
@@ -17,11 +18,12 @@ from mc2.layers.norm import Norm
 from mc2.lora.ranks import failing_together
 
 
-def load(name_or_folder: str | os.PathLike[str], **config_overrides: Any) -> Any:
+def load(name_or_folder: str | os.PathLike[str], *, layer_spec: Any = None, **config_overrides: Any) -> Any:
     """This rank's part of a Megatron GPTModel, or a list of them with virtual stages. Call it on every rank.
 
     It follows the parallel layout that is already initialized. The overrides are TransformerConfig's fields, such as
-    ``params_dtype``, which is the checkpoint's by default.
+    ``params_dtype``, which is the checkpoint's by default. ``layer_spec`` is one spec for all layers, or a list with
+    one for each. The default is Megatron's local spec with fused attention.
     """
     from megatron.core import parallel_state
 
@@ -30,8 +32,9 @@ def load(name_or_folder: str | os.PathLike[str], **config_overrides: Any) -> Any
     with failing_together():
         checkpoint = Checkpoint(name_or_folder)
         config = _config(checkpoint, config_overrides)
+        layer_specs = None if layer_spec is None else _for_each_layer(layer_spec, config.num_layers)
     stages = config.virtual_pipeline_model_parallel_size
-    chunks = [_build(checkpoint, config, stage) for stage in (range(stages) if stages else [None])]
+    chunks = [_build(checkpoint, config, stage, layer_specs) for stage in (range(stages) if stages else [None])]
     with failing_together():
         fill(chunks, checkpoint)
     return chunks if stages else chunks[0]
@@ -94,28 +97,60 @@ def _config(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Any:
     return config
 
 
-def _build(checkpoint: Checkpoint, config: Any, stage: int | None) -> Any:
-    from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+def _for_each_layer(given: Any, layers: int) -> list[Any]:
+    specs = list(given) if isinstance(given, list | tuple) else [given] * layers
+    if len(specs) != layers or not all(hasattr(getattr(spec, "submodules", None), "self_attention") for spec in specs):
+        raise Mc2ValueError(
+            "layer_spec must be a transformer layer's ModuleSpec, such as mc2.spec.get_gpt_layer_spec() returns, "
+            f"or a list with one for each of the model's {layers} layers."
+        )
+    return specs
 
-    virtual = {"vp_stage": stage} if "vp_stage" in inspect.signature(GPTModel.__init__).parameters else {}
-    if stage is not None and not virtual:  # Megatron 0.12 keeps it in a global
-        parallel_state.set_virtual_pipeline_model_parallel_rank(stage)
-    spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm", **virtual)
+
+def _block_spec(config: Any, layer_specs: list[Any] | None, virtual: dict[str, Any]) -> Any:
+    """The specs of this stage's layers, and of the final norm."""
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+
+    from mc2.layers.attention import fuse_in_spec
+
+    block = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm", **virtual)
     # Without TransformerEngine, Megatron has no RMSNorm for sequence parallelism.
-    spec.layer_norm = Norm
-    for layer in spec.layer_specs:
+    block.layer_norm = Norm
+    if layer_specs:
+        first = get_transformer_layer_offset(config, **virtual)
+        block.layer_specs = [_without_torchs_norm(spec) for spec in layer_specs[first:][: len(block.layer_specs)]]
+        return block
+    for layer in block.layer_specs:
+        fuse_in_spec(layer)
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
         if config.qk_layernorm:
             attention = layer.submodules.self_attention.submodules
             attention.q_layernorm = attention.k_layernorm = Norm
+    return block
+
+
+def _without_torchs_norm(spec: Any) -> Any:
+    """A copy of the user's spec. Megatron's wrapper of torch's norm refuses sequence parallelism."""
+    spec = copy.deepcopy(spec)
+    for slots in (vars(spec.submodules), vars(spec.submodules.self_attention.submodules)):
+        slots.update({name: Norm for name, x in slots.items() if getattr(x, "__name__", "") == "WrappedTorchNorm"})
+    return spec
+
+
+def _build(checkpoint: Checkpoint, config: Any, stage: int | None, layer_specs: list[Any] | None) -> Any:
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel
+
+    virtual = {"vp_stage": stage} if "vp_stage" in inspect.signature(GPTModel.__init__).parameters else {}
+    if stage is not None and not virtual:  # Megatron 0.12 keeps it in a global
+        parallel_state.set_virtual_pipeline_model_parallel_rank(stage)
     arguments, rank = checkpoint.architecture.gpt, parallel_state.get_pipeline_model_parallel_rank()
     padding = -arguments["vocab_size"] % config.tensor_model_parallel_size
     last = config.pipeline_model_parallel_size - 1, (config.virtual_pipeline_model_parallel_size or 1) - 1
     model = GPTModel(
         config,
-        spec,
+        _block_spec(config, layer_specs, virtual),
         **arguments | {"vocab_size": arguments["vocab_size"] + padding},
         pre_process=(rank, stage or 0) == (0, 0),
         post_process=(rank, stage or 0) == last,

@@ -10,9 +10,12 @@ from torch import Tensor
 
 import mc2
 from mc2.backends.ascend.limits import LEAST_K
+from mc2.backends.attention import attend, each_sequence
 from mc2.bench import gpt
 from mc2.core import collectives
 from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, GATHER, SCATTER
+from mc2.core.visibility import CAUSAL, Band, Visibility
+from mc2.ops.attention_check import by_formula
 
 HEAD_SIZE, BATCH = 32, 4
 LOSS = "the loss"
@@ -223,6 +226,48 @@ def _loss(setup: Setup) -> Iterator[Trial]:
         )
 
 
+def _attention(setup: Setup) -> Iterator[Trial]:
+    """Each way to a kernel, against the formula in fp32. The window is short, so that one key too many shows."""
+    random, length, scale = _exact_in_int8(setup), 4 * HEAD_SIZE, 0.5
+    window, packed = Band(5, 0), [(tokens, tokens) for tokens in (7, 1, length - 8)]
+    holes = (torch.arange(length, device=setup.device) % 3 == 1).expand(1, 1, length, -1)
+
+    def operands(queries: int) -> list[Tensor]:
+        return [random(tokens, 1, heads, HEAD_SIZE) for tokens, heads in ((queries, 4), (length, 2), (length, 2))]
+
+    def run(name: str, function: Callable[..., Tensor], tensors: list[Tensor], grad: Tensor) -> Results:
+        leaves = [x.clone().requires_grad_() for x in tensors]
+        gradients = torch.autograd.grad(out := function(*leaves), leaves, grad.to(out.dtype))
+        names = (f"the gradient of the {operand} in {name}" for operand in ("queries", "keys", "values"))
+        return {name: out.detach(), **{what: x.flatten() for what, x in zip(names, gradients, strict=True)}}
+
+    def plainly(visible: Visibility, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch.cat([by_formula(*part, scale) for part in each_sequence(q, k, v, visible)])
+
+    for name, queries, visible in (
+        ("causal attention", length, Visibility(CAUSAL)),
+        ("attention in a window", length, Visibility(window)),
+        ("attention after a cache", 3, Visibility(CAUSAL)),
+        ("attention in a window after a cache", 3, Visibility(window)),
+        ("packed attention", length, Visibility(CAUSAL, packed)),
+        ("packed attention in a window", length, Visibility(window, packed)),
+        ("masked attention", length, Visibility(CAUSAL, mask=holes)),
+    ):
+        tensors, fused = operands(queries), partial(attend, visible=visible, scale=scale, dropout=0.0)
+        grad = random(*tensors[0].shape)
+        yield Trial(*(partial(run, name, function, tensors, grad) for function in (partial(plainly, visible), fused)))
+
+    def with_dropout(visible: Visibility) -> Results:
+        """The result is linear in the values, so the two sums are equal if both passes drop the same scores."""
+        q, k, v = operands(length)
+        out = attend(q, k, v.requires_grad_(), visible, scale, 0.5)
+        (grad,) = torch.autograd.grad(out, v, out.detach())
+        return {"dropout in backward": ((grad.float() * v).sum() / out.float().square().sum()).detach()[None]}
+
+    for visible in (Visibility(window), Visibility(CAUSAL, mask=holes)):
+        yield Trial(lambda: {"dropout in backward": torch.ones(1, device=setup.device)}, partial(with_dropout, visible))
+
+
 def _tokens(setup: Setup, vocabulary: int) -> Tensor:
     """The same on every rank, and from every rank's part of the vocabulary, which a text's bytes would not be."""
     generator = torch.Generator("cpu").manual_seed(0)
@@ -255,6 +300,7 @@ CHECKS = (
     Check("embedding", _embedding, ("lookup_reduce_scatter", "all_gather_lookup"), needs_operators=False),
     Check("fused loss", _loss, ("all_gather_cross_entropy",), needs_operators=False),
     Check("MoE", _experts, (DISPATCH, COMBINE), needs_operators=False),
+    Check("attention", _attention, operations=()),
     FP8,
     INT8,
 )

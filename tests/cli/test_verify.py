@@ -12,10 +12,10 @@ from tests.support import fake_npu
 from tests.support.commands import MC2, finish, run, run_as_ranks, start, succeeded
 
 VERIFY = [*MC2, "verify", "--device", "cpu"]
-NO_OPERATORS = ("embedding", "fused loss", "MoE")
+NO_OPERATORS = ("embedding", "fused loss", "MoE", "attention")
 
 
-def checks_in(output, count=22):
+def checks_in(output, count=23):
     """Each check's result, losses and path."""
     rows = re.findall(r"^(\S.*?) +(ok|fell back|FAILED) +\S+ +(?:(\S+) -> (\S+) +)?(.*)$", output, re.MULTILINE)
     assert len(rows) == count
@@ -36,17 +36,17 @@ def test_verify_passes_on_the_pipelined_path(tmp_path):
     (tmp_path / "text").write_text(__doc__ * 9)
     output = succeeded(run([*VERIFY, "--steps", "3", "--text=~/text"], HOME=str(tmp_path))).stdout
     for name, (result, (first, last), path) in checks_in(output).items():
-        assert (result, path[:9]) == ("ok", "pipelined")
+        assert (result, path[:9]) == ("ok", "" if name == "attention" else "pipelined")
         assert "x3" in path or "in pieces" not in name
         assert float(last) < float(first) if "GPT" in name or "LoRA" in name else not first
     assert f"Python {platform.python_version()}, torch {torch.__version__}, Megatron 0." in output
-    assert output.endswith("\nOK: all 22 checks match stock Megatron within 1e-04 on CPU.\n")
+    assert output.endswith("\nOK: all 23 checks match stock Megatron within 1e-04 on CPU.\n")
 
 
 def test_verify_reaches_every_operator_of_an_a2_and_the_fallback(broken_mindspeed):
     command = [*MC2, "verify", "--ranks", "2", "--steps", "1", "--seq-length", "8", "--no-mindspeed"]
     output = succeeded(run(command, path=[fake_npu.PATH, broken_mindspeed])).stdout
-    for name, (result, _, path) in checks_in(output, count=20).items():
+    for name, (result, _, path) in checks_in(output, count=21).items():
         assert (name, result, "ascend" in path) == (name, "ok", "in pieces" not in name and name not in NO_OPERATORS)
     assert re.match(
         r"mc2 verify: 2 NPU ranks \(Ascend910B3\).*\n.*torch_npu 2.7.1, CANN 8.3.RC1.*no MindSpeed\n", output
@@ -66,7 +66,7 @@ def test_verify_joins_torchruns_ranks_and_fails_when_nothing_is_fused():
     results = run_as_ranks(2, [*VERIFY, "--steps", "1", "--seq-length", "8", "--mc2-backend", "reference"])
     assert [result.returncode for result in results] == [1, 1]
     assert results[0].stdout.count("\n    not fused: chosen in the settings\n") == 11
-    assert "\nFAILED: 11 of 22 checks" in results[0].stdout
+    assert "\nFAILED: 11 of 23 checks" in results[0].stdout
     assert results[1].stdout == ""
 
 

@@ -135,10 +135,13 @@ def test_transformers_model_reads_no_key_that_mc2_has_not_heard_of(family, bases
 
 
 def lengths_beyond_reach_are_refused(window, longrope):
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+
     models.start()
     with pytest.raises(ValueError, match=r"longrope.* above 32 tokens.* not 34"):
         hf_models.our_logits(mc2.hf.load(longrope), hf_models.tokens(length=34))
-    model = mc2.hf.load(window)
+    model = mc2.hf.load(window, layer_spec=get_gpt_layer_local_spec(normalization="RMSNorm"))
+    assert_logits(model, hf_models.our_logits(mc2.hf.load(window))[..., :WORDS])
     short = hf_models.our_logits(model, hf_models.tokens(length=4))
     for layer in model.decoder.layers:  # as an adaptor's flash attention would replace it
         attention = layer.self_attention.core_attention

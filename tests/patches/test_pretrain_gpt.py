@@ -46,3 +46,15 @@ def test_it_trains_as_stock_and_resumes(tmp_path):
     resumed, _ = pretrain("--use-mc2", "--load", tmp_path, "--ckpt-step", 2)
     # Megatron may log the second step after a start as the mean of the first two.
     assert (len(resumed), resumed[0], resumed[2]) == (3, fused[2], fused[4])
+
+
+@pytest.mark.parametrize("masks", ["", "--reset-attention-mask --reset-position-ids --vocab-size 31"])
+def test_fused_attention_trains_as_the_unfused_and_resumes_from_it(masks, tmp_path):
+    flags = ["--use-mc2", "--attention-dropout", 0, "--ckpt-format", "torch", *masks.split()]
+    unfused, printed = pretrain(*flags, "--save", tmp_path, "--save-interval", 2)
+    assert printed.count("Add --use-flash-attn") == 1
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
+    resumed, printed = pretrain(*flags, "--use-flash-attn", "--mc2-check", 1, "--load", tmp_path, "--ckpt-step", 2)
+    assert "Add --use-flash-attn" not in printed
+    assert resumed[::2] == pytest.approx(unfused[2::2], abs=5e-3)
+    assert resumed[0] != unfused[2]  # which the same attention would give

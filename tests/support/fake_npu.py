@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from mc2.backends.ascend import limits, moe_operators
 from mc2.core import devices
-from mc2.core.config import current_settings
+from mc2.core.config import current_settings, turbo_config
 from mc2.ops import dispatch
 from tests.support.npu.torch_npu import _hccl
 from tests.support.npu.torch_npu._ai_cpu import AiCpu
@@ -51,6 +51,17 @@ def installed(soc=A2, fault=None, takes_int8=True):
         del sys.modules["torch_npu"]
         if before:
             sys.modules["torch_npu"] = before
+
+
+@contextlib.contextmanager
+def attention(soc=A2):
+    """``installed()``, with the NPU's kernels for attention, also behind torch's own function."""
+    with (
+        installed(soc) as fake,
+        turbo_config.override(backend="ascend"),
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", fake.scaled_dot_product_attention),
+    ):
+        yield fake
 
 
 def _is_npu(device):
@@ -90,7 +101,7 @@ def behind_real_schemas(fake, version):
         return
     namespace = "vendor_" + re.sub(r"\W", "_", version)
     library = torch.library.Library(namespace, "FRAGMENT")
-    for name in _schemas(version).keys() & dir(fake):
+    for name in _schemas(version).keys() & {*dir(fake), *dir(type(fake))}:  # a module lists only its own names
         library.define(_schemas(version)[name])
         library.impl(name, getattr(fake, name), "CPU")
         setattr(fake, name, getattr(getattr(torch.ops, namespace), name))

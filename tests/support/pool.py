@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from mc2.core import devices
 from mc2.core.log import say_once
-from mc2.ops import checking
+from mc2.ops import attention_check, checking
 
 ACCELERATOR, ACCELERATOR_COUNT = devices.accelerators()
 GROUP_TIMEOUT = 90
@@ -168,6 +168,7 @@ def _call(module, name, arguments):
         mc2.report(reset=True)
         say_once.cache_clear()
         checking._checked.clear()  # a group that lasts would remember the shapes of an earlier test
+        attention_check.checked.clear()
         with mc2.turbo_config.override():
             return "ok", getattr(function, "body", function)(**arguments)
     except pytest.skip.Exception as skipped:

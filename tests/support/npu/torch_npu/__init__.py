@@ -25,6 +25,8 @@ if __name__ == "torch_npu":
     npu_dynamic_quant, npu_quant_matmul = fake.npu_dynamic_quant, fake.npu_quant_matmul
     npu_all_gather_quant_mm = fake.npu_all_gather_quant_mm
     npu_quant_mm_reduce_scatter = fake.npu_quant_mm_reduce_scatter
+    npu_fusion_attention = fake.npu_fusion_attention
+    torch.nn.functional.scaled_dot_product_attention = fake.scaled_dot_product_attention
     npu.utils = fake.npu.utils
 
     torch.utils.rename_privateuse1_backend("npu")

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from ._attention import AttentionOperators
 from ._eight_bit import FP8, EightBitOperators, as_dtype, require_scale
 from ._hccl import in_flight, require_free_for_an_operator
 from ._operators import npu_grouped_matmul
@@ -19,7 +20,7 @@ from ._rules import A2, A3, ASCEND_950, is_on_cpu, require
 HALVES = (torch.float16, torch.bfloat16)
 
 
-class FakeTorchNpu(EightBitOperators, types.ModuleType):
+class FakeTorchNpu(AttentionOperators, EightBitOperators, types.ModuleType):
     def __init__(self, soc, fault=None, takes_int8=True):
         super().__init__("torch_npu")
         self.soc, self.fault = soc, fault
@@ -30,6 +31,7 @@ class FakeTorchNpu(EightBitOperators, types.ModuleType):
         self.group_options = []  # each that was made for a new group
         self._C = mock.Mock(**{"_distributed_c10d.ProcessGroupHCCL.Options": self._new_options})
         self.calls, self.kernels = [], collections.Counter()  # the fused operators, and the others
+        self.attention_calls = []
         self.ranks_per_machine = 8
         self.megabyte = 2**20  # a test may shrink it, to reach the MoE operators with few rows
         self.generation = 0  # reinit_process_group gives every communicator a new name

@@ -23,16 +23,6 @@ def npu_scaled_masked_softmax(x, mask, scale=1.0, fixed_triu_mask=False):
     return (x.float() * scale).masked_fill(mask, -1e4).softmax(-1).to(x.dtype)
 
 
-def npu_fusion_attention(query, key, value, head_num, input_layout, *, scale=1.0, keep_prob=1.0, **ignored):
-    """Causal attention on whole sequences, which is all that these runs ask for."""
-    assert input_layout == "SBH" and keep_prob == 1, "the fake has no other layout, and no dropout"
-    size = query.shape[-1] // head_num
-    q, k = (x.unflatten(-1, (-1, size)).permute(1, 2, 0, 3) for x in (query, key))
-    v = value.unflatten(-1, (k.shape[1], -1)).permute(1, 2, 0, 3)
-    out = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=True, scale=scale, enable_gqa=True)
-    return out.permute(2, 0, 1, 3).flatten(2).to(query.dtype), None, None, None, 0, 0, 0
-
-
 def npu_grouped_matmul(x, weight, *, group_list, group_type=0, group_list_type=0, **ignored):
     """``group_type`` 0 splits the rows, and 2 the inner size. ``group_list_type`` 0 lists ends, and 1 counts."""
     counts = torch.as_tensor(group_list)
