@@ -96,6 +96,21 @@ def test_a_first_layer_without_sequence_parallelism_sums_its_gradient_once():
 
 @on_ranks(2, cpu_only=True)
 @both
+def test_a_small_update_survives_bf16_without_canns_slow_addmm(kind):
+    case = within_limits(kind, bias=False, trains="", group=models.start())
+    layer = adapted_layer(case)[0].layer
+    with torch.no_grad():
+        layer.weight.copy_(torch.tensor([1, -1]).repeat(128))  # the base output is 0
+        layer.lora_A.fill_(2**-10), layer.lora_B.fill_(2**-10)  # 1 + their product is 1 in bf16
+    mc2.enable()
+    with fake_npu.installed(), timeline(work=("aten::addmm",)) as events:
+        out, _ = layer(torch.ones_like(case.x))
+    assert out.eq(2 * RANK * layer.input_size * 2**-20).all()
+    assert "mm" not in events
+
+
+@on_ranks(2, cpu_only=True)
+@both
 def test_beside_the_int8_operators(kind):
     case = within_limits(kind, trains="x", group=models.start())
     linear, factors = adapted_layer(case)
