@@ -39,7 +39,8 @@ def test_the_default_spec_is_fused_and_resumes(tmp_path):
     fused = launch(*job, "--use-mc2", saving(tmp_path))
     assert_trains_alike(fused, launch(*job))
     # The embedding and nine linears have a transfer in both passes. The five column layers also gather again.
-    assert (fused.overlapped, fused.transfers) == (25, 25)
+    # The embedding is too small to gain from being cut, so its two are exposed.
+    assert (fused.overlapped, fused.transfers) == (23, 25)
     resumed = launch(*job, "--use-mc2", from_step_2(tmp_path))
     assert resumed.norms == fused.norms[2:]
 
@@ -49,7 +50,8 @@ def test_lora_fusion_is_fused_and_its_checkpoints_resume_without_mc2(tmp_path):
     fused = launch(*job, "--finetune --use-mc2", saving(tmp_path))
     assert_trains_alike(fused, launch(*job, "--finetune"))
     # Sixteen are the eight adapters' own small transfers, one in each pass, which a fused operator cannot carry.
-    assert (fused.overlapped, fused.transfers) == (34, 34)
+    # Only the small embedding's is exposed.
+    assert (fused.overlapped, fused.transfers) == (33, 34)
     resumed = launch(*job, from_step_2(tmp_path))
     assert resumed.norms == pytest.approx(fused.norms[2:], rel=1e-2)
 
@@ -57,7 +59,7 @@ def test_lora_fusion_is_fused_and_its_checkpoints_resume_without_mc2(tmp_path):
 def test_our_lora_flags_adapt_mindspeed_llms_default_spec(tmp_path):
     job = (*checkouts("MC2_TEST_MINDSPEED_LLM", "posttrain_gpt.py"), LLM, instruction_data(tmp_path))
     fused = launch(*job, f"--finetune --use-mc2 --mc2-lora-rank 8 --mc2-lora-save {tmp_path}/a", saving(tmp_path))
-    assert (fused.overlapped, fused.transfers) == (34, 34)
+    assert (fused.overlapped, fused.transfers) == (33, 34)
     factors = [tensor for key, tensor in load_file(tmp_path / "a/adapter.safetensors").items() if "lora_B" in key]
     assert [bool(factor.any()) for factor in factors] == [True] * 8
     resumed = launch(*job, "--mc2-lora-rank 8", from_step_2(tmp_path))
