@@ -1,5 +1,8 @@
 """Adapted layers on the fused operators: the same numbers, and no transfer exposed."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -135,18 +138,17 @@ def test_beside_the_all_reduce_operator():
 
 
 @on_ranks(2, cpu_only=True)
-def test_a_model_with_dropout_and_recompute_gets_the_gradients_of_plain_collectives():
+def test_a_model_with_dropout_and_recompute_gets_the_same_bits_as_with_blocking_transfers():
     models.start()
     sizes = {"hidden_size": 512, "ffn_hidden_size": 512, "num_layers": 1, "dtype": torch.bfloat16}
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    mc2.enable(backend="reference")
-    expected = models.gradients(adapted("llama", dropout=0.5, **sizes), models.tokens())
     mc2.enable(backend="ascend")
+    with fake_npu.installed() as fake, mock.patch.dict(os.environ, HCCL_OP_EXPANSION_MODE="AIV"):
+        expected = models.gradients(adapted("llama", dropout=0.5, **sizes), models.tokens())
+    assert not any(fake.transfers_beside)
     mc2.report(reset=True)
     with fake_npu.installed() as fake:
         found = models.gradients(adapted("llama", dropout=0.5, **sizes, **recompute), models.tokens())
-    assert found.keys() == expected.keys()
-    for name in expected:
-        assert_near(found[name], expected[name], 0.03)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert sum(fake.transfers_beside) == 4 * 3  # four linears: forward, again, and backward
     assert all(overlapped for _, _, overlapped in adapters_transfers())
