@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from mc2.autograd.first_order import Gradients, first_order_only
-from mc2.backends.matmul import multiply
-from mc2.core import devices
+from mc2.backends.adding import add_matmul_
 
 
 class Origin(NamedTuple):
@@ -33,11 +32,7 @@ class _AddProduct(torch.autograd.Function):
         ctx.mark_dirty(out)
         ctx.save_for_backward(x, weight)
         ctx.scale, ctx.moving_back = scale, moving_back
-        total, rows = out.flatten(0, -2), x.flatten(0, -2)
-        if devices.is_npu(out.device):  # CANN's addmm goes through fp32 copies of the whole, with 3.5 times the traffic
-            total += multiply(rows, weight.t() * scale, torch.empty_like(total))
-        else:
-            total.addmm_(rows, weight.t(), alpha=scale)
+        add_matmul_(out.flatten(0, -2), x.flatten(0, -2), weight.t(), scale)
         return out
 
     @staticmethod

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mc2.backends import scaled
+from mc2.backends.adding import add_matmul_
 from mc2.backends.pieces import Columns
 from mc2.core.eight_bit import Operand, values_of
 from mc2.core.ranges import phase
@@ -52,7 +53,7 @@ def added_to_main_grad(weight: Tensor) -> Tensor | None:
 def accumulate(x: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
     """``main_grad += grad_output.T @ x`` on any device, with the arguments of Apex's kernels."""
     if main_grad.dtype == x.dtype:
-        main_grad.addmm_(grad_output.t(), x)
+        add_matmul_(main_grad, grad_output.t(), x)
     else:
         main_grad.add_(grad_output.t().mm(x))
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mc2.backends import pipelined, schedules
+from mc2.backends.adding import add_matmul_
 from mc2.backends.pieces import Columns, bounds
 from mc2.core.call import BackendPlan, OverlappedWork, SharedCall
 from mc2.core.ranges import phase
@@ -30,10 +31,8 @@ def gather_matmul(
             with phase("matmul"):
                 if span.start == 0:
                     torch.mm(block, w[span], out=out)
-                elif call.device.type == "npu":  # CANN's addmm may first copy its output to fp32
-                    out += torch.mm(block, w[span], out=torch.empty_like(out))
                 else:
-                    out.addmm_(block, w[span])
+                    add_matmul_(out, block, w[span])
             if call.keep_gathered:
                 kept.append(block)
         return out, Columns(kept) if call.keep_gathered else None, [next_arrival() for _ in side_tensors]

@@ -1,5 +1,6 @@
 """The rule that cuts a call on an accelerator. Its modelled speed is held in tests/estimate."""
 
+import contextlib
 import random
 from types import SimpleNamespace
 
@@ -11,9 +12,15 @@ import mc2
 from mc2.backends import schedules
 from mc2.core.call import ALL_REDUCE, GATHER, LOOKUP, MATMUL, SCATTER, SERIAL, SharedCall
 from mc2.core.config import Settings
-from tests.support import strict_transport
+from tests.support import fake_npu, strict_transport
 from tests.support.pool import on_ranks
 from tests.support.unsharded import Case, assert_same
+
+
+@contextlib.contextmanager
+def imitating(device_type):
+    with fake_npu.installed() if device_type == "npu" else contextlib.nullcontext(), strict_transport.on(device_type):
+        yield
 
 
 def call_of(op, tokens, k, n, device="cuda", world=8, **facts):
@@ -84,7 +91,7 @@ def test_a_gradient_that_was_gathered_by_features_reaches_main_grad(device_type,
     mc2.turbo_config.update(backend="pipelined", schedule="features", chunks=3, check=1)
     case = Case("row", dtype=torch.bfloat16)
     case.weight.main_grad = torch.ones_like(case.weight, dtype=main_grad_dtype)
-    with strict_transport.on(device_type):
+    with imitating(device_type):
         case.forward(gradient_accumulation_fusion=True).backward(case.grad)
     assert_same(case.weight.main_grad, case.weight_grad + 1)
     assert_same(case.x.grad, case.x_grad)
@@ -98,6 +105,6 @@ def test_adding_up_a_gathers_products_costs_little_more_than_one_rounding(device
     x, w = torch.randn(64, 2048).bfloat16(), torch.randn(2048, 32).bfloat16()
     exact = x.double() @ w.double()
     mc2.turbo_config.update(backend="pipelined", schedule="features", chunks=4, check=1)
-    with strict_transport.on(device_type):
+    with imitating(device_type):
         out = mc2.all_gather_matmul(x.chunk(2)[dist.get_rank()], w, None)
     assert (out - exact).norm() < 2.2 * (exact.bfloat16() - exact).norm()
