@@ -98,3 +98,10 @@ def test_qlora_from_a_megatron_checkpoint_resumes_from_both_kinds(script, tmp_pa
     forget(base)
     assert script(job, saving(full), tp=1, world=2).losses == pytest.approx(whole.losses[4:], abs=2e-5)
     assert f"there is no checkpoint in {base}" in script.error(job, saving(small), tp=1, world=2)
+
+
+def test_use_flash_attn_keeps_a_models_window(tmp_path):
+    script, model = Script("megatron", tmp_path), hf_models.write(tmp_path / "model", "mistral", sliding_window=5)
+    run = script("--mc2-hf-model", model, "--use-flash-attn --mc2-check 1 --train-iters 1", tp=1)
+    assert run.losses == pytest.approx([script.their_loss(model)], abs=1e-4)
+    assert "unfused" not in run.printed and "leaves the attention" not in run.printed
