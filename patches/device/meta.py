@@ -40,7 +40,7 @@ def playing(device_type: str, vendor: object) -> Iterator[None]:
 
 def _as_played(stock: Any) -> property:
     def read(tensor: torch.Tensor) -> Any:
-        is_told = _IS_META.__get__(tensor) and caller().f_globals["__name__"].startswith("mc2.")
+        is_told = _IS_META.__get__(tensor) and caller().f_globals.get("__name__", "").startswith("mc2.")
         return _played[stock.__name__] if is_told else stock.__get__(tensor)
 
     return property(read)
