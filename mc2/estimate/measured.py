@@ -26,7 +26,7 @@ def read_machine(file: Path) -> Machine:
 
 def machine_of(document: dict[str, Any]) -> Machine:
     version = document.get("version")
-    if not {"setup", "cases"} <= document.keys() or type(version) is not int:
+    if not {"setup", "cases"} <= document.keys() or not isinstance(version, int | float):
         raise Mc2ValueError(f"mc2 bench did not write it. {_MEASURE}")
     if version > FORMAT_VERSION:
         raise Mc2ValueError(f"it has version {version}, from a newer mc2. Upgrade mc2.")
