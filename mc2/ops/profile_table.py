@@ -4,13 +4,15 @@ from typing import Any
 
 from tabulate import tabulate
 
+from mc2.core import state
 from mc2.core.call import ASCEND
 from mc2.ops import matmul_alone, reporting
 from mc2.ops.timeline import Line, Sheet
 
 
 def text(sheet: Sheet) -> str:
-    whole = "step" if sheet.steps else "block"
+    if not sheet.lines:
+        return "Exposed transfer: not known, because no transfer came to mc2."
     rows, exposed_ms, untimed = [], 0.0, 0
     for (layer, plan, _), line in sorted(sheet.lines.items(), key=lambda item: -item[1].ms):
         row: dict[str, Any] = {"call": _name(line), "layer": layer, "path": str(plan), "calls": line.calls}
@@ -25,17 +27,17 @@ def text(sheet: Sheet) -> str:
         exposed_ms += waiting or 0.0
         row |= {
             "total ms": line.ms,
+            "total share": f"{line.ms / sheet.ms:.1%}",
             "ms a call": line.ms / max(line.calls, 1),
             "matmul alone": alone,
             "waiting ms": waiting,
-            f"of the {whole}": f"{line.ms / sheet.ms:.1%}",
-            f"waiting, of the {whole}": None if waiting is None else f"{waiting / sheet.ms:.1%}",
+            "waiting share": None if waiting is None else f"{waiting / sheet.ms:.1%}",
             "MB sent": line.bytes_sent / 1e6,
         }
-    headers = [name for name in max(rows, key=len, default={}) if any(row.get(name) not in (None, "") for row in rows)]
+    headers = [name for name in max(rows, key=len) if any(row.get(name) not in (None, "") for row in rows)]
     table = [[row.get(name) for name in headers] for row in rows]
     alignment = ["left" if name in ("call", "layer", "path") else "right" for name in headers]
-    lines = tabulate(table, headers, floatfmt=".3f", colalign=alignment) if rows else "No transfer came to mc2."
+    lines = tabulate(table, headers, floatfmt=".3f", colalign=alignment)
     return f"{lines}\n{_last_line(sheet, exposed_ms, untimed)}"
 
 
@@ -49,11 +51,12 @@ def _last_line(sheet: Sheet, exposed_ms: float, untimed: int) -> str:
     omissions = {
         "calls that fell back to Megatron": fell_back,
         "linears that bypassed mc2": len(reporting.find_bypassed()),
+        "layers that --mc2-compare has left to Megatron": "all" if state.enabled and not state.overlaps else 0,
         "fused calls whose matmul found no memory to run alone": untimed,
     }
-    share, steps = exposed_ms / sheet.ms, max(sheet.steps, 1)
-    amount = f"{exposed_ms / steps:.3f} ms of {'each step' if sheet.steps else 'the block'}, or {share:.1%}"
+    share, whole = exposed_ms / sheet.ms, "step" if sheet.steps else "block"
+    amount = f"{exposed_ms / max(sheet.steps, 1):.3f} ms, or {share:.1%} of the {whole}"
     if omitted := " and of ".join(f"{what} ({count})" for what, count in omissions.items() if count):
         return f"Exposed transfer: at least {amount}. This is no bound: mc2 cannot time the transfers of {omitted}."
     gain = 1 / max(1 - share, 1e-3)
-    return f"Exposed transfer: {amount}. Hiding all of it would make this rank at most {gain:.2f} times as fast."
+    return f"Exposed transfer: {amount}. Hiding all of it would make the {whole} at most {gain:.2f} times as fast."

@@ -65,7 +65,7 @@ class Profile:
             return
         if sheet.steps or self._steps_wanted is None:
             steps = f"{sheet.steps} training step{'s' * (sheet.steps > 1)}" if sheet.steps else "a block"
-            covered = f"{steps} of {sheet.ms / max(sheet.steps, 1):.3f} ms"
+            covered = f"{steps} of {sheet.ms / max(sheet.steps, 1):.3f} ms{' each' * (sheet.steps > 1)}"
             heading = f"mc2 profile of rank {self._rank}, over {covered}; the traces are in {self._directory}"
             # In one write, so that the stages' tables do not mix.
             print(f"{heading}\n{profile_table.text(sheet)}\n", end="", flush=True)

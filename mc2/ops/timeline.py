@@ -18,8 +18,9 @@ from mc2.core import devices, ranges
 from mc2.core.call import ALL_REDUCE, COMBINE, DISPATCH, GATHER, BackendPlan, SharedCall
 from mc2.ops.reporting import STOCK
 
-# Past this many, the intervals that the device has finished are read at once, and not after the step.
-_MOST_UNREAD = 8192
+# Reading an event has torch_npu's host empty its queue of tasks, so that is left until the step has ended.
+# Only past this many intervals, which a usual step does not reach, are the finished ones read at once.
+_MOST_UNREAD = 32768
 
 
 @dataclass

@@ -24,10 +24,10 @@ WITHOUT_SEQUENCE_PARALLEL = (
 
 class _Watch:
     def begin(self) -> None:
-        self._steps = 0
+        self._has_stepped = False
         self._profile: Profile | None = None
         self._rank = global_rank()
-        self._listener = training_steps.Listener(self._after_step)
+        self._listener = training_steps.Listener(self._after_first_step)
         bypasses.watch.begin()
         training_steps.listen(self._listener)
         atexit.register(self._at_exit)
@@ -36,12 +36,12 @@ class _Watch:
         bypasses.watch.end()
         training_steps.stop_listening(self._listener)
         atexit.unregister(self._at_exit)
-        self._end_profile()
+        if self._profile is not None:
+            self._profile.end()
 
-    def _after_step(self) -> None:
-        self._steps += 1
-        settings = current_settings()
-        if self._steps == 1:
+    def _after_first_step(self) -> None:
+        self._has_stepped, settings = True, current_settings()
+        try:
             flags.refuse_late_settings()
             if leads_its_stage():
                 self._log_report(global_rank())
@@ -50,21 +50,18 @@ class _Watch:
                 self._profile = Profile(settings.profile, settings.profile_steps)
                 # torch_npu writes a trace in a process pool, which takes no work by the time that atexit's hooks run.
                 threading._register_atexit(self._profile.end)  # type: ignore[attr-defined]
-        training_steps.stop_listening(self._listener)
+        finally:
+            training_steps.stop_listening(self._listener)
 
     def _at_exit(self) -> None:
         crashed = hasattr(sys, "last_value")
         # A script that ends before its model runs, as on a bad flag, has nothing to do with mc2.
-        if self._steps == 0 and leads_its_stage() and has_seen_a_call() and not crashed:
+        if not self._has_stepped and leads_its_stage() and has_seen_a_call() and not crashed:
             self._log_report(global_rank() or self._rank)
             if current_settings().profile is not None:
                 logger.warning("no profile was written: it starts after the first optimizer step, and none ran.")
         if not crashed:
             bypasses.watch.warn()
-
-    def _end_profile(self) -> None:
-        if self._profile is not None:
-            self._profile.end()
 
     def _log_report(self, rank: int) -> None:
         paths = report()

@@ -1,6 +1,7 @@
 """Grouped experts on the vendor's operators, through the fake torch_npu."""
 
 import contextlib
+import io
 from unittest import mock
 
 import numpy as np
@@ -57,6 +58,21 @@ def test_the_operators_give_stocks_results_and_bind_to_the_real_schemas(kind, ve
         moe.results(layer, x)
         assert len(fake.calls) == 4
         assert of_the_rows("reason") == {"the MoE operators need 2 to 100 MB between each pair of ranks"}
+
+
+@on_ranks(8, cpu_only=True)
+def test_a_profile_times_each_operators_grouped_matmul_alone(tmp_path):
+    layer, x = layer_within_the_limits("grouped")
+    mc2.enable(backend="ascend")
+    spy = mock.patch.object(grouped, "product", wraps=grouped.product)
+    with an_a3(), spy as product, contextlib.redirect_stdout(io.StringIO()) as printed, mc2.profile(tmp_path):
+        moe.results(layer, x)
+        product.reset_mock()
+    if dist.get_rank() == 0:
+        assert "matmul alone" in printed.getvalue()
+        shapes = {(*matrices[0].shape, len(matrices)) for (_, matrices, *_), _ in product.call_args_list}
+        assert shapes == {(64, 64, 2), (32, 64, 2), (64, 32, 2)}
+        assert all(700 < len(call.args[0]) < 900 for call in product.call_args_list)  # 200 tokens choose 4 experts each
 
 
 @on_ranks(8, cpu_only=True)

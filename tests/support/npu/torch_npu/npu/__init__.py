@@ -1,4 +1,7 @@
-"""torch.npu. Work is done when its call returns, so streams do nothing. Random numbers are the CPU's."""
+"""torch.npu. Work is done when its call returns, so streams do nothing. Random numbers are the CPU's.
+
+Events play a device that runs behind its host, and has a clock of its own.
+"""
 
 import collections
 import contextlib
@@ -8,30 +11,65 @@ import types
 
 import torch
 
-from .._rules import A2
+from .._rules import A2, require
 
 
 def _returns(value):
     return lambda *args, **kwargs: value
 
 
+BEHIND = 50  # events
+stalls = []
+"""Each time that the host stopped: to "wait" for the device, or to "drain" its queue of tasks, as torch_npu's does."""
+_recorded = _finished = 0
+_busy_seconds = 0.0
+
+
+def keep_busy(seconds):
+    """Work that costs the device this time, and the host none."""
+    global _busy_seconds
+    _busy_seconds += seconds
+
+
+def _wait_for(number):
+    global _finished
+    _finished = max(_finished, number)
+    stalls.append("wait")
+
+
+def synchronize(*device_or_stream):
+    _wait_for(_recorded)
+
+
 class Event:
-    def __init__(self, *args, **kwargs):
-        self.record()
+    def __init__(self, enable_timing=False, blocking=False, interprocess=False):
+        self._is_timed, self._number = enable_timing, 0
 
     def record(self, stream=None):
-        self._seconds = time.perf_counter()
+        global _recorded
+        self._number = _recorded = _recorded + 1
+        self._seconds = time.perf_counter() + _busy_seconds
+
+    def query(self):
+        return not self._number or self._number <= max(_finished, _recorded - BEHIND)
+
+    def synchronize(self):
+        _wait_for(self._number)
 
     def elapsed_time(self, end):
+        require(self._number and end._number, "Both events must be recorded before calculating elapsed time.")
+        require(self._is_timed and end._is_timed, "an event has a time only with enable_timing")
+        stalls.append("drain")
+        if not (self.query() and end.query()):
+            _wait_for(max(self._number, end._number))
         return (end._seconds - self._seconds) * 1e3
 
-    wait = synchronize = _returns(None)
-    query = _returns(True)
+    wait = _returns(None)
 
 
 class Stream:
-    __init__ = wait_stream = wait_event = synchronize = _returns(None)
-    query, record_event = _returns(True), _returns(Event())
+    __init__ = wait_stream = wait_event = _returns(None)
+    query, record_event, synchronize = _returns(True), _returns(Event()), synchronize
 
 
 _NAME, _COUNT, _MEMORY = "Ascend910B3", 8, 2**36
@@ -51,7 +89,7 @@ stream, device = _returns(contextlib.nullcontext()), _returns(contextlib.nullcon
 memory_stats, mem_get_info = _returns(collections.defaultdict(int)), _returns((_MEMORY, _MEMORY))
 for _name in ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"):
     globals()[_name] = _returns(0)
-for _name in ("init", "synchronize", "empty_cache", "set_compile_mode", "set_option", "reset_peak_memory_stats"):
+for _name in ("init", "empty_cache", "set_compile_mode", "set_option", "reset_peak_memory_stats"):
     globals()[_name] = _returns(None)
 FloatTensor, LongTensor, IntTensor = torch.FloatTensor, torch.LongTensor, torch.IntTensor
 HalfTensor, BFloat16Tensor, DoubleTensor = torch.HalfTensor, torch.BFloat16Tensor, torch.DoubleTensor
