@@ -120,7 +120,7 @@ class _Witness:
         self._channel, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", witness.__file__, str(self.rank), str(memory_file)],
+                [sys.executable or "", "-I", "-S", witness.__file__, str(self.rank), str(memory_file)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 pass_fds=[memory_file],

@@ -105,6 +105,20 @@ def test_an_moe_is_at_its_place_when_a_transfer_starts(path):
     assert path == "megatron" or numbers == list(range(numbers[0], numbers[0] + len(numbers)))
 
 
+@pytest.mark.megatron
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize("sequence_parallel", [True, False])
+def test_adapters_and_a_recomputation_keep_their_layers_name(sequence_parallel):
+    models.start()
+    mc2.enable(precision="fp8" if sequence_parallel else "full")  # whose scales make transfers of their own
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    model = mc2.lora.inject(models.build(sequence_parallel=sequence_parallel, **recompute))
+    with mock.patch.object(places, "enter", wraps=places.enter) as enter:
+        models.gradients(model, models.tokens())
+    linears = {name for name, _, _ in named_modules(model) if re.search(r"\.linear_\w+$", name)}
+    assert {call.args[0] for call in enter.call_args_list} == {*linears, "word_embeddings", "output_layer"}
+
+
 @on_ranks(2, cpu_only=True)
 def test_an_operator_that_fails_names_its_place_also_by_the_shortcut():
     mc2.turbo_config.backend = "ascend"
