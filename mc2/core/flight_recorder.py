@@ -16,13 +16,15 @@ class Collective(NamedTuple):
 
 def oldest_unfinished() -> Collective | None:
     """None if there is none, or if the recorder is off."""
-    entries: list[dict[str, Any]] = []
+    unfinished: list[Collective] = []
     for package, name in _DUMPS:
-        with contextlib.suppress(AttributeError, KeyError, RuntimeError):  # a failed device can refuse to answer
+        # A failed device can refuse to answer, and no error here may hide the one that is being reported.
+        with contextlib.suppress(Exception):
             dump = getattr(sys.modules[package]._C._distributed_c10d, name)
-            entries += json.loads(dump(includeCollectives=True, onlyActive=True))["entries"]
-    # gloo never says "completed", and a watchdog retires an entry only some time after that.
-    return min((_collective(e) for e in entries if not e["retired"] and e["state"] != "completed"), default=None)
+            entries = json.loads(dump(includeCollectives=True, onlyActive=True))["entries"]
+            # gloo never says "completed", and a watchdog retires an entry only some time after that.
+            unfinished += [_collective(e) for e in entries if not e["retired"] and e["state"] != "completed"]
+    return min(unfinished, default=None)
 
 
 def _collective(entry: dict[str, Any]) -> Collective:

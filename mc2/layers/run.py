@@ -155,14 +155,14 @@ def names_of(module: Any) -> tuple[str, str]:
 def _refusal(call: LayerCall, x: Tensor, weight: Tensor, in_fp8: bool) -> Refusal:
     """The package's own code hides a trainable column layer's backward transfers behind its two matmuls."""
     (n, k), forward = weight.shape, call.exposed
-    shape = x.shape[:-1].numel() * (call.group.size() if forward == GATHER else 1), k, n
-    is_frozen = x.requires_grad and not weight.requires_grad
+    rows = x.numel() // width if (width := x.shape[-1]) else x.shape[:-1].numel()  # the first is quicker
+    shape = rows * (call.group.size() if forward == GATHER else 1), k, n
+    is_frozen = not weight.requires_grad and x.requires_grad
     backward = GATHER if forward == SCATTER else call.layout.backward if is_frozen else None
     quantized = fp8.VALUES if in_fp8 else weight.dtype if weight.itemsize == 1 else None
     (name, full_name), reason, hidden = names_of(call.module), call.refusal or "", call.layout.backward
-    return Refusal(
-        reason, name, call.group, shape, x, (forward,), (backward,), quantized, in_fp8, None, full_name, hidden
-    )
+    fields = reason, name, call.group, shape, x, (forward,), (backward,), quantized, in_fp8, None, full_name, hidden
+    return tuple.__new__(Refusal, fields)  # without the constructor's Python frame
 
 
 def _recomputation_of(x: Tensor) -> Recomputation | None:

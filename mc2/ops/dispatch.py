@@ -4,15 +4,14 @@ Every rank must take the same path, or the job hangs. So the choice is made befo
 ``SharedCall`` and the settings alone: never from strides, a local clock or a caught exception.
 """
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
+from weakref import ref
 
 import numpy as np
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from mc2.backends import TRANSFERS, matmul, pipelined, reference, schedules
 from mc2.backends.ascend import beside, limits, moe_operators, operators
@@ -28,7 +27,7 @@ from mc2.ops import checking, reporting, tuning
 Result = TypeVar("Result")
 
 _BESIDE_AN_OPERATOR = "an adapter's transfer, on a second communicator beside the fused operator"
-_MOST_REMEMBERED = 4096  # calls of one group
+_MOST_REMEMBERED = 4096  # calls
 
 
 class Decision(NamedTuple):
@@ -54,7 +53,7 @@ class _Decided(NamedTuple):
     description: bytes
 
 
-_decided_before: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, _Decided]] = weakref.WeakKeyDictionary()
+_decided_before: dict[tuple[Any, ...], _Decided] = {}
 
 
 def choose(
@@ -82,7 +81,7 @@ def choose(
 def decide(call: SharedCall, parallel: ParallelContext, trial: Callable[[BackendPlan], Any] | None = None) -> Decision:
     """``trial`` runs the call with a given plan. Without it, the call is not tuned."""
     settings, layer = parallel.settings, parallel.layer
-    before = _decided_before.get(call.group, {}).get(call.without_group)
+    before = _decided_before.get((ref(call.group), call.without_group))
     if before is not None and before.settings is settings:
         return Decision(before.plan, before.reason, before.exposed_because, layer, False, parallel.full_name or layer)
     places.approach(parallel.full_name or layer, call)
@@ -157,7 +156,7 @@ def multiply(
     call: SharedCall, parallel: ParallelContext, x: Operand, w: Operand, side: Sequence[Tensor], work: OverlappedWork
 ) -> tuple[Tensor, Tensor | None, Sequence[Tensor]]:
     """A transfer with a matmul and ``side`` tensors. One that was decided before goes straight to its backend."""
-    before = _decided_before.get(call.group, {}).get(call.without_group)
+    before = _decided_before.get((ref(call.group), call.without_group))
     if before is None or before.settings is not parallel.settings or side or ranges.observer is not None:
         return _decide_and_multiply(call, parallel, x, w, side, work)
     _, plan, reason, exposed_because, kind, rows, description = before
@@ -190,11 +189,10 @@ def _decide_and_multiply(
 
 
 def _remember(call: SharedCall, settings: Settings, decision: Decision) -> None:
-    calls = _decided_before.setdefault(call.group, {})
-    if len(calls) >= _MOST_REMEMBERED:
-        calls.clear()  # they are then decided again, with the same result
-    description = places.description(call, decision.plan)
-    calls[call.without_group] = _Decided(settings, *decision[:3], call.kind, call.rows, description)
+    if len(_decided_before) >= _MOST_REMEMBERED:
+        _decided_before.clear()  # they are then decided again, with the same result
+    key, description = (ref(call.group), call.without_group), places.description(call, decision.plan)
+    _decided_before[key] = _Decided(settings, *decision[:3], call.kind, call.rows, description)
 
 
 def gather(call: SharedCall, parallel: ParallelContext, x: Tensor, consume: Consume) -> Tensor | None:

@@ -91,7 +91,7 @@ def fall_back(stock: Callable[[], Result], refusal: Refusal | None) -> Result:
     if current_settings().check:
         _agree(refusal)
     reason, layer, group, shape, like, *transfers, _, full_name, hidden = refusal
-    key = (reason, layer, group and ref(group), shape, like.dtype, like.device, hidden, *transfers)
+    key = (reason, layer, group and ref(group), shape, like.dtype, hidden, *transfers)
     forward, backward = _passes.get(key) or _new_passes(key, refusal)
     forward.enter(name := full_name or layer)
     try:

@@ -74,7 +74,8 @@ def product(
     flags = (keep_gathered, work is not None, backward, parallel.inference and shape[0] > 1)
     call = SharedCall(op, shards, k, n, x.dtype, x.device, parallel.group, MATMUL, *format_of(a, b), widths, *flags)
     out, gathered, moved = dispatch.multiply(call, parallel, a, b, side_tensors, work)
-    return Product(shaped(out, outer), gathered, moved and [shaped(each, outer) for each in moved])
+    # As shaped() does, which would ask for n again.
+    return Product(out.view(*outer, n).data, gathered, moved and [shaped(each, outer) for each in moved])
 
 
 @contextmanager

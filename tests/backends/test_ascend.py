@@ -204,6 +204,6 @@ def test_decisions_are_remembered_within_a_bound_for_the_same_settings_and_witho
         assert paths() == {"reference"}
         for rows in range(1, 9):
             gather(rows, group)
-            assert len(dispatch._decided_before[group]) <= 3
-        assert not any(isinstance(leaf, dist.ProcessGroup) for leaf in tree_leaves([*dispatch._decided_before[group]]))
+            assert len(dispatch._decided_before) <= 3
+        assert not any(isinstance(leaf, dist.ProcessGroup) for leaf in tree_leaves([*dispatch._decided_before]))
     dist.destroy_process_group(group)

@@ -144,7 +144,8 @@ def test_memory_is_flat_over_2000_steps_of_changing_length():
     for cached in (rounds_of, operations._even_shards):
         assert cached.cache_info().currsize <= 64
         cached.cache_clear()
-    assert len(dispatch._decided_before.pop(dist.group.WORLD)) <= dispatch._MOST_REMEMBERED
+    assert len(dispatch._decided_before) <= dispatch._MOST_REMEMBERED
+    dispatch._decided_before.clear()
     gc.collect()  # which empties Python's free lists
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
