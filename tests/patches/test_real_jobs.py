@@ -1,5 +1,7 @@
 """--mc2-hf-model, --mc2-quantize, --mc2-lora-load and adapter-only checkpoints, in the real training scripts."""
 
+import re
+
 import pytest
 
 from mc2.cli import main
@@ -105,3 +107,14 @@ def test_use_flash_attn_keeps_a_models_window(tmp_path):
     run = script("--mc2-hf-model", model, "--use-flash-attn --mc2-check 1 --train-iters 1", tp=1)
     assert run.losses == pytest.approx([script.their_loss(model)], abs=1e-4)
     assert "unfused" not in run.printed and "leaves the attention" not in run.printed
+
+
+def test_a_pipeline_checks_and_compares_and_reports_when_it_exits_early(script, tmp_path):
+    """Nothing is learnt and all samples are alike, so both arms must give one loss and one gradient norm."""
+    model = hf_models.write(tmp_path / "model", "llama")
+    job = f"--mc2-hf-model {model} --pipeline-model-parallel-size 2 --lr 0 --train-iters 12 --exit-interval 10"
+    run = script(job, "--mc2-check 1 --mc2-compare 4", world=4)
+    assert run.losses == pytest.approx([script.their_loss(model)] * 10, abs=1e-4)
+    norms = [float(norm) for norm in re.findall(r"grad norm: (\S+)", run.printed)]
+    assert norms[0] > 0 and norms == pytest.approx([norms[0]] * 10, abs=2e-3)
+    assert run.printed.count("--mc2-compare timed only 3 of 4 steps") == run.printed.count("Verdict: ") == 1

@@ -64,3 +64,13 @@ def test_our_lora_flags_adapt_mindspeed_llms_default_spec(tmp_path):
     assert [bool(factor.any()) for factor in factors] == [True] * 8
     resumed = launch(*job, "--mc2-lora-rank 8", from_step_2(tmp_path))
     assert resumed.norms == pytest.approx(fused.norms[2:], rel=1e-2)
+
+
+def test_a_job_that_compares_trains_as_stock(tmp_path):
+    folders, script = checkouts("MC2_TEST_MINDSPEED", "pretrain_gpt.py")
+    job = (folders, with_adaptor(script, tmp_path), MOCK_DATA, "--train-iters 11")
+    compared, stock = launch(*job, "--use-mc2 --mc2-check 1 --mc2-compare 3"), launch(*job)
+    assert len(stock.losses) == 11 and compared.losses == pytest.approx(stock.losses, abs=1e-2)
+    assert compared.norms == pytest.approx(stock.norms, rel=2e-2)
+    assert (compared.overlapped, compared.transfers) == (25, 25)
+    assert compared.printed.count("--mc2-compare timed 3 steps") == compared.printed.count("Verdict: ") == 1
