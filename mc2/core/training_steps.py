@@ -120,7 +120,8 @@ def _has_train_step(module: Any) -> bool:
 def _train_step(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     _steps.begin()
     result = _steps.run_as_one(stock, *args, **kwargs)
-    _steps.was_skipped |= isinstance(result, tuple) and result[1:2] == (1,)
+    if isinstance(result, tuple) and len(result) > 1 and isinstance(skipped := result[1], int):
+        _steps.was_skipped |= bool(skipped)
     if not _steps.is_marked:  # another package's wrapper may hold an earlier copy of this one
         _steps.end()
     return result

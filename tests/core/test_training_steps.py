@@ -53,6 +53,7 @@ def test_a_plain_loop_with_two_optimizers_evaluation_and_an_overflow(scaled):
     assert "".join(events) == f"(mm)ooe(mmo{'!' if scaled else ')'}oe(mmo)oe"
 
 
+@on_ranks(1)
 def test_train_step_marks_a_step_whatever_runs_inside_it():
     model, loop = torch.nn.Linear(2, 2), types.ModuleType("megatron.training.training")
     optimizer = torch.optim.SGD(model.parameters())
