@@ -192,7 +192,8 @@ class TurboConfig:
     """The global configuration. Read or assign a setting as an attribute; a bad value changes nothing."""
 
     _settings: Settings
-    _kind: type[Settings] = Settings
+    _overlaps = True
+    _snapshots: dict[bool, tuple[Settings, str]]  # with overlap and without. Decisions are remembered by snapshot
     _as_text: str  # what a compiled graph holds
     _layers: dict[
         object, tuple[int | None, dict[str, Any]]
@@ -238,9 +239,17 @@ class TurboConfig:
                 self._refresh()
 
     def _refresh(self) -> None:
-        settings = self._kind(**{name: x for _, changes in self._layers.values() for name, x in changes.items()})
-        compiled = vars(settings) if settings.overlaps else vars(settings) | {"backend": "reference"}
-        vars(self).update(_settings=settings, _as_text=json.dumps(compiled, default=os.fspath))
+        vars(self)["_snapshots"] = {}
+        self._take_snapshot(self._overlaps)
+
+    def _take_snapshot(self, overlaps: bool) -> None:
+        if overlaps not in self._snapshots:
+            given = {name: value for _, changes in self._layers.values() for name, value in changes.items()}
+            settings = (Settings if overlaps else _WithoutOverlap)(**given)
+            compiled = vars(settings) if overlaps else vars(settings) | {"backend": "reference"}
+            self._snapshots[overlaps] = settings, json.dumps(compiled, default=os.fspath)
+        settings, text = self._snapshots[overlaps]
+        vars(self).update(_settings=settings, _as_text=text, _overlaps=overlaps)
 
 
 turbo_config = TurboConfig()
@@ -253,7 +262,5 @@ def current_settings() -> Settings:
 def set_overlap(is_on: bool) -> None:
     """With it off, a layer runs its package's own code if it can. The rest take plain collectives."""
     state.overlaps = state.enabled and is_on
-    if is_on != turbo_config._settings.overlaps:
-        with _changing:
-            vars(turbo_config)["_kind"] = Settings if is_on else _WithoutOverlap
-            turbo_config._refresh()
+    with _changing:
+        turbo_config._take_snapshot(is_on)

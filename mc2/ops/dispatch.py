@@ -18,7 +18,7 @@ from mc2.backends.ascend import beside, limits, moe_operators, operators
 from mc2.backends.exchange import Wait
 from mc2.backends.matmul import Product
 from mc2.backends.pieces import Consume, Piece, Produce, piece_of
-from mc2.core import places, ranges
+from mc2.core import places, ranges, state
 from mc2.core.call import ASCEND, MATMUL, REFERENCE, BackendPlan, OverlappedWork, ParallelContext, SharedCall
 from mc2.core.config import Settings
 from mc2.core.eight_bit import Operand
@@ -85,8 +85,9 @@ def decide(call: SharedCall, parallel: ParallelContext, trial: Callable[[Backend
     if before is not None and before.settings is settings:
         return Decision(before.plan, before.reason, before.exposed_because, layer, False, parallel.full_name or layer)
     places.approach(parallel.full_name or layer, call)
+    slow_calls = state.slow_calls
     decision = _decide_anew(call, parallel, trial)
-    if not settings.check:
+    if not settings.check or state.slow_calls == slow_calls:  # a shape whose checks are done costs no more
         _remember(call, settings, decision)
     return decision
 

@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 import mc2
 from mc2.backends.ascend import limits
-from mc2.core import training_steps
+from mc2.core import state, training_steps
 from mc2.core.log import logger
+from mc2.ops import dispatch
 from mc2.patches.monitor import step_meter
 from tests.support import fake_npu, models, moe
 from tests.support.models import Trainer, assert_agree
@@ -118,8 +119,6 @@ def test_the_slowest_rank_counts_and_what_lies_between_steps_does_not():
 
 @on_ranks(2)
 def test_longer_steps_in_the_arm_with_mc2_do_not_make_it_slower():
-    from mc2.core import state
-
     loop, lengths = Loop(), random.Random(1)
     with comparing(0.9, compare=6) as job:
         for _ in range(16):
@@ -146,6 +145,16 @@ def test_a_step_with_a_new_shape_to_check_or_tune_is_not_timed(cause, tmp_path):
         loop.run(5, length=16)
     assert job.arms == ARMS[:6] + "WW" + ARMS[6:]
     assert mc2.comparison()["with_mc2"]["measured_ms"] == pytest.approx([800] * 3)
+
+
+@on_ranks(2)
+def test_neither_a_finished_check_nor_a_change_of_arm_makes_a_timed_step_choose_its_plans_again():
+    loop = Loop()
+    with comparing(check=1):
+        loop.run(2)
+        with mock.patch.object(dispatch, "choose", side_effect=AssertionError):
+            loop.run(8)
+    assert mc2.comparison()["finished"]
 
 
 @on_ranks(2, cpu_only=True)
