@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mc2.backends.attention import each_sequence, in_one_row
+from mc2.core import state
 from mc2.core.config import current_settings
 from mc2.core.errors import Mc2RuntimeError
 from mc2.core.visibility import Band, Visibility
@@ -25,6 +26,7 @@ def compare_if_due(query: Tensor, key: Tensor, value: Tensor, visible: Visibilit
     if checked[kind] >= calls:
         return
     checked[kind] += 1
+    state.slow_calls += 1
     query, key, value, out = (x.detach() for x in (query, key, value, out))
     if visible.sequences:
         query, key, value, out = map(in_one_row, (query, key, value, out))

@@ -157,6 +157,19 @@ def test_neither_a_finished_check_nor_a_change_of_arm_makes_a_timed_step_choose_
     assert mc2.comparison()["finished"]
 
 
+@on_ranks(2)
+def test_attention_is_fused_and_checked_in_the_arm_without_mc2_and_that_step_is_not_timed():
+    from mc2.spec import gpt_layer_spec
+
+    loop = Loop()
+    attention = models.build(spec=gpt_layer_spec, num_layers=1).decoder.layers[0].self_attention
+    with comparing(check=1) as job:
+        loop.run(5)
+        attention(torch.ones(4, 1, models.HIDDEN, device=device()), None)
+        loop.run(8)
+    assert job.arms == ARMS[:6] + "W" + ARMS[4:] and mc2.comparison()["finished"]
+
+
 @on_ranks(2, cpu_only=True)
 def test_a_profile_comes_first_and_sees_only_mc2(tmp_path):
     loop = Loop()
