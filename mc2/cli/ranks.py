@@ -21,7 +21,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from mc2.core import devices
+from mc2.core import devices, places
 from mc2.core.arguments import converter
 from mc2.core.config import at_least
 from mc2.core.errors import Mc2Error, Mc2RuntimeError, Mc2ValueError
@@ -159,6 +159,7 @@ def _run_as_rank(name: str, args: argparse.Namespace, rank_main: RankMain) -> No
         status = 1
     sys.stdout.flush()
     sys.stderr.flush()
+    places.dismiss_witness()
     os._exit(status)  # a normal exit can wait forever on a transfer that a dead peer left open
 
 

@@ -158,12 +158,17 @@ def _is_handled(number: int) -> bool:
     return callable(signal.getsignal(number))
 
 
-def _at_exit() -> None:
+def dismiss_witness() -> None:
+    """Before an intended exit, which the witness could not tell from a kill."""
     if _witness is not None:
-        # An uncaught error may be the time-out of a transfer that mc2 does not make, such as a pipeline's.
-        if hasattr(sys, "last_value") and _count and _failed_at != _count:
-            _say("ended with an error")
         _witness.dismiss()
+
+
+def _at_exit() -> None:
+    # An uncaught error may be the time-out of a transfer that mc2 does not make, such as a pipeline's.
+    if _witness is not None and hasattr(sys, "last_value") and _count and _failed_at != _count:
+        _say("ended with an error")
+    dismiss_witness()
 
 
 def _after_fork() -> None:

@@ -34,7 +34,9 @@ def broken_mindspeed(tmp_path):
 @pytest.mark.megatron
 def test_verify_passes_on_the_pipelined_path(tmp_path):
     (tmp_path / "text").write_text(__doc__ * 9)
-    output = succeeded(run([*VERIFY, "--steps", "3", "--text=~/text"], HOME=str(tmp_path))).stdout
+    done = succeeded(run([*VERIFY, "--steps", "3", "--text=~/text"], HOME=str(tmp_path)))
+    assert "was stopped" not in done.stderr
+    output = done.stdout
     for name, (result, (first, last), path) in checks_in(output).items():
         assert (result, path[:9]) == ("ok", "" if name == "attention" else "pipelined")
         assert "x3" in path or "in pieces" not in name
