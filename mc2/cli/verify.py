@@ -29,7 +29,7 @@ from mc2.patches import table
 from mc2.verify.checks import BATCH, CHECKS, FP8, HEAD_SIZE, INT8, Check, Setup
 from mc2.verify.verdicts import FAILED, FELL_BACK, TOLERANCE, judge
 
-_WIDTH = 110
+_WIDTH, _PATH_COLUMN = 110, 60
 
 
 def main(argv: list[str]) -> int:
@@ -109,7 +109,8 @@ def _run(check: Check, setup: Setup, in_pieces: bool) -> str:
         _say("error")
         raise
     loss = f"{losses[0]:.2f} -> {losses[-1]:.2f}" if losses else ""
-    _say(f"{result:11}{difference:<12.1e}{loss:13} {path}")
+    wrapped = f"\n{'':{_PATH_COLUMN}}".join(textwrap.wrap(path, _WIDTH - _PATH_COLUMN))
+    _say(f"{result:11}{difference:<12.1e}{loss:13} {wrapped}")
     for line in textwrap.wrap(why, _WIDTH - 4):
         _say(f"    {line}")
     return result
