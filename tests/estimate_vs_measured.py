@@ -2,8 +2,9 @@
 
 python -m tests.estimate_vs_measured [--repeats N] [--links RATIO ...] [--tokens N] [--hidden N]
 
-On each link, the ranks measure their rates as ``mc2 bench --cases rates`` does, and then time the very layer that the
-estimate traces. Nothing is fitted to those times. A link is given as by ``mc2 bench --link 0.75x``.
+On each link, the ranks measure their rates as ``mc2 bench --cases rates`` does, and in turn with those they time the
+very layer that the estimate traces. Nothing is fitted to the layer's times.
+A link is given as by ``mc2 bench --link 0.75x``.
 """
 
 import argparse
@@ -55,13 +56,14 @@ def measure(args):
     even = bench.calibrate(Cases(group, device, torch.float32), DEFAULT_SHAPE, 1.0, device)
     for ratio in args.links:
         link.set_rate(even / ratio)
-        document = bench.describe(device, "float32")
-        document["rates"] = rates.measure(group, device, torch.float32, args.repeats)
-        times = {}
-        for state, frozen in STATES.items():
+        trials, layers = rates.Trials(group, device, torch.float32), []
+        for frozen in STATES.values():
             run = layer_step(model_of(args), frozen)
-            samples = milliseconds([Variant("stock", run), Variant("mc2", run, fused)], args.repeats, device)
-            times[state] = list(map(statistics.median, samples))
+            layers += [Variant("stock", run), Variant("mc2", run, fused)]
+        samples = milliseconds([*layers, *trials.variants], args.repeats, device)
+        document = bench.describe(device, "float32") | {"rates": trials.rates(samples[len(layers) :])}
+        medians = map(statistics.median, samples)
+        times = {state: [next(medians), next(medians)] for state in STATES}
         found.append((even / ratio, document, times))
     if torch.distributed.get_rank() == 0:
         args.into.write_text(json.dumps(found))
@@ -97,7 +99,7 @@ def compare(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--links", type=float, nargs="+", default=[0.3, 0.6, 1.0], metavar="RATIO")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--hidden", type=int, default=768)

@@ -1,6 +1,7 @@
 """Measures the rates of this machine that ``mc2 estimate --machine FILE`` needs."""
 
 import math
+import operator
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -27,33 +28,48 @@ Start = Callable[[], Any]
 
 def measure(group: ProcessGroup, device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
     """Every rank calls this, and gets the same rates."""
-    shape, sizes = _ON_CPU if device.type == "cpu" else _ON_AN_ACCELERATOR
+    trials = Trials(group, device, dtype)
+    return trials.rates(milliseconds(trials.variants, repeats, device))
 
-    def random(*size: int) -> torch.Tensor:
-        return torch.randn(size, device=device, dtype=dtype)
 
-    def microseconds(*runs: Callable[[], object]) -> list[float]:
-        samples = milliseconds([Variant("", run) for run in runs], repeats, device)
-        return [1e3 * statistics.median(times) for times in samples]
+class Trials:
+    """What is timed. All of it runs in turn, so that a drift in the machine's speed falls on every rate alike."""
 
-    matmul = partial(torch.mm, random(shape.rows, shape.k), random(shape.n, shape.k).t())
-    wholes = [random(group.size(), size * MIB // dtype.itemsize // group.size()).flatten() for size in sizes]
-    matmul_us, copy_us = microseconds(matmul, wholes[-1].clone)
-    rates: dict[str, Any] = {
-        "tflops": 2 * math.prod(shape) / matmul_us / 1e6,
-        "cores": _cores(device),
-        "memory_gb_s": 2 * wholes[-1].nbytes / copy_us / 1e3,
-        "soc_version": vendor().npu.get_soc_version() if device.type == "npu" else None,
-    }
-    for name in COLLECTIVES:
-        starts = [_starter(name, whole.zero_(), group) for whole in wholes]
-        alone = microseconds(*(partial(_beside, start, ()) for start in starts))
-        fixed, per_mib = line_through(sizes, alone)
-        cover = [matmul] * math.ceil(1.25 * alone[-1] / matmul_us)  # enough to outlast the largest transfer
-        apart, together = microseconds(partial(_beside, None, cover), partial(_beside, starts[-1], cover))
-        taken = min(max(0.0, together - apart) / sizes[-1], per_mib)
-        rates[name] = {"fixed_us": fixed, "us_per_mib": per_mib, "compute_us_per_mib": taken}
-    return rates
+    def __init__(self, group: ProcessGroup, device: torch.device, dtype: torch.dtype) -> None:
+        shape, sizes = _ON_CPU if device.type == "cpu" else _ON_AN_ACCELERATOR
+        self._device, self._shape, self._sizes = device, shape, sizes
+        random = partial(torch.randn, device=device, dtype=dtype)
+        matmul = partial(torch.mm, random(shape.rows, shape.k), random(shape.n, shape.k).t())
+        shards = [size * MIB // dtype.itemsize // group.size() for size in sizes]
+        wholes = [torch.zeros(group.size() * shard, device=device, dtype=dtype) for shard in shards]
+        self._copied_bytes = 2 * wholes[-1].nbytes
+        self.variants = [Variant("matmul", matmul), Variant("copy", wholes[-1].clone)]
+        for name in COLLECTIVES:
+            starts = [_starter(name, whole, group) for whole in wholes]
+            alone = [
+                Variant(f"{name} {size}", partial(_beside, each, ())) for size, each in zip(sizes, starts, strict=True)
+            ]
+            (matmul_ms,), (largest_ms,) = milliseconds([self.variants[0], alone[-1]], 1, device)
+            cover = [matmul] * math.ceil(1.5 * largest_ms / matmul_ms)  # enough to outlast the largest transfer
+            apart, together = partial(_beside, None, cover), partial(_beside, starts[-1], cover)
+            self.variants += [*alone, Variant(f"{name} apart", apart), Variant(f"{name} together", together)]
+
+    def rates(self, samples: Sequence[Sequence[float]]) -> dict[str, Any]:
+        """From the milliseconds of each variant."""
+        times = {variant.name: [1e3 * ms for ms in each] for variant, each in zip(self.variants, samples, strict=True)}
+        median = {name: statistics.median(each) for name, each in times.items()}
+        rates: dict[str, Any] = {
+            "tflops": 2 * math.prod(self._shape) / median["matmul"] / 1e6,
+            "cores": _cores(self._device),
+            "memory_gb_s": self._copied_bytes / median["copy"] / 1e3,
+            "soc_version": vendor().npu.get_soc_version() if self._device.type == "npu" else None,
+        }
+        for name in COLLECTIVES:
+            fixed, per_mib = line_through(self._sizes, [median[f"{name} {size}"] for size in self._sizes])
+            longer = statistics.median(map(operator.sub, times[f"{name} together"], times[f"{name} apart"]))
+            taken = min(max(0.0, longer) / self._sizes[-1], per_mib)
+            rates[name] = {"fixed_us": fixed, "us_per_mib": per_mib, "compute_us_per_mib": taken}
+        return rates
 
 
 def line_through(sizes: Sequence[float], times: Sequence[float]) -> tuple[float, float]:

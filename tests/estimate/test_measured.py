@@ -25,12 +25,12 @@ DOCUMENT = json.loads((STORED / "bench-rates-v1.json").read_text())
 @on_ranks(2, cpu_only=True)
 def test_the_model_gives_back_the_times_from_which_the_rates_came():
     """Each variant really runs, and a script stands in for the clock."""
-    script = iter([[2.0, 0.5], *[[1.5, 2.5], [4.0, 4.5]] * 3])
+    script = {"matmul": 2.0, "copy": 0.5, "1": 1.5, "2": 2.5, "apart": 4.0, "together": 4.5}
 
     def milliseconds(variants, repeats, device):
         for variant in variants:
             variant.run()
-        return [[time] for time in next(script)]
+        return [[script[variant.name.split()[-1]]] for variant in variants]
 
     device = torch.device("cpu")
     with mock.patch.multiple(rates, milliseconds=milliseconds, _ON_CPU=(Shape(100, 100, 100), (1, 2))):
