@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,22 @@ from mc2.backends.exchange import Wait
 
 Send = Callable[[Tensor, bool], Wait]
 """Starts a transfer of the rows or, if the second argument is true, of their gradient the other way."""
+
+
+class Copies(NamedTuple):
+    """Some copies of a matrix, one under the other, of which one may lack a few rows."""
+
+    number: int
+    short: int  # which one
+    left_out: slice
+
+
+class Span(NamedTuple):
+    """Some rows of a matrix. The spans that are no repeats lie end to end, and cover it."""
+
+    rows: slice
+    is_repeat: bool
+    is_kept: bool  # whether they are saved for backward. As a view, they would keep the whole matrix alive
 
 
 class Move(torch.autograd.Function):
@@ -60,6 +76,50 @@ def collect(parts: Sequence[Tensor], indices: Sequence[Tensor], length: int) -> 
 def reorder(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
     """A permutation, whose backward needs no sums. An empty order leaves the rows as they are."""
     return Move.apply(partial(_select, [order]), partial(_select, [inverse]), x)[0] if len(order) else x
+
+
+def repeat(x: Tensor, copies: Copies) -> Tensor:
+    return Move.apply(partial(_repeat, copies), partial(_sum_repeats, copies), x)
+
+
+def sum_repeats(x: Tensor, copies: Copies) -> Tensor:
+    return Move.apply(partial(_sum_repeats, copies), partial(_repeat, copies), x)
+
+
+def cut(x: Tensor, spans: Sequence[Span]) -> Sequence[Tensor]:
+    return Move.apply(partial(_cut, spans), partial(_join, spans), x) if len(spans) > 1 else [x]
+
+
+def join(parts: Sequence[Tensor], spans: Sequence[Span]) -> Tensor:
+    """One matrix with each part in its span. Where two overlap, they are added."""
+    return Move.apply(partial(_join, spans), partial(_cut, spans), *parts) if len(spans) > 1 else parts[0]
+
+
+def _repeat(copies: Copies, x: Tensor) -> Tensor:
+    number, short, left_out = copies
+    return torch.cat([*[x] * short, x[: left_out.start], x[left_out.stop :], *[x] * (number - short - 1)])
+
+
+def _sum_repeats(copies: Copies, x: Tensor) -> Tensor:
+    number, short, left_out = copies
+    missing = left_out.stop - left_out.start
+    length = (len(x) + missing) // number
+    if missing:
+        gap = short * length + left_out.start
+        x = torch.cat([x[:gap], x.new_zeros(missing, x.shape[1]), x[gap:]])
+    return x.reshape(number, length, x.shape[1]).sum(0, dtype=x.dtype)  # autocast would otherwise give fp32
+
+
+def _cut(spans: Sequence[Span], x: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x[span.rows].clone() if span.is_kept else x[span.rows] for span in spans)
+
+
+def _join(spans: Sequence[Span], *parts: Tensor) -> Tensor:
+    out = torch.cat([part for part, span in zip(parts, spans, strict=True) if not span.is_repeat])
+    for part, span in zip(parts, spans, strict=True):
+        if span.is_repeat:
+            out[span.rows].add_(part)
+    return out
 
 
 def _select(indices: Sequence[Tensor], x: Tensor) -> tuple[Tensor, ...]:

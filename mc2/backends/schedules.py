@@ -93,13 +93,13 @@ def _schedules(call: SharedCall, asked: str) -> tuple[str, ...]:
 
 def plan_for_experts(call: SharedCall, settings: Settings, table: np.ndarray) -> BackendPlan:
     """For an MoE layer, whose chunks are its stages. ``table`` counts the rows of all ranks."""
-    world = len(call.shards)
+    world, split = len(call.shards), len(table)
     rows, piece = int(table.sum()) // world, _CPU_PIECE_ROWS if call.device.type == "cpu" else _ACCELERATOR_PIECE_ROWS
     chunks = settings.chunks or max(1, min(rows // piece, _MOST_CHUNKS))
     if settings.schedule == "serial" or (settings.schedule == "auto" and chunks == 1):
         return SERIAL
     # An expert whose own rows are taken apart runs twice, which only many rows pay for.
-    is_few = settings.schedule == "auto" and settings.chunks is None and 2 * rows < world * chunks * piece
+    is_few = settings.schedule == "auto" and settings.chunks is None and 2 * rows < split * world * chunks * piece
     return BackendPlan("pipelined", "chunked" if is_few or settings.schedule == "chunked" else "collective", chunks)
 
 

@@ -37,7 +37,6 @@ class Experts:
         self._module, config = module, module.config
         self._grouped = grouped.GroupedExperts(module) if grouped.is_grouped(module) else None
         self.is_grouped = self._grouped is not None
-        self.top_k: int = config.moe_router_topk
         self.widths = (config.moe_ffn_hidden_size * (2 if config.gated_linear_unit else 1), config.moe_ffn_hidden_size)
 
     def trains(self) -> tuple[bool, bool]:
@@ -49,6 +48,12 @@ class Experts:
     def has_addons(self) -> bool:
         return self.is_grouped and grouped.needs_mc2(self._module)
 
+    def halves(self, groups: Groups) -> tuple[int, int]:
+        """How many rows are multiplied before the call of ``halfway``, and how many after it."""
+        if self.is_grouped:
+            return sum(groups.counts), sum(groups.counts)
+        return sum(groups.counts[: _middle(groups) + 1]), sum(groups.counts[_middle(groups) :])
+
     def __call__(
         self, x: Tensor, probs: Tensor, chosen: slice, groups: Groups, fused: grouped.Fused, halfway: grouped.Halfway
     ) -> Tensor:
@@ -59,9 +64,14 @@ class Experts:
         counts = torch.tensor(groups.counts, device="cpu")
         with ExitStack() as stack:
             if halfway:
-                middle = some.local_experts[(len(groups.counts) - 1) // 2].linear_fc2
+                middle = some.local_experts[_middle(groups)].linear_fc2
                 stack.enter_context(middle.register_forward_pre_hook(lambda _, inputs: halfway(inputs[0])))
             out, bias = call_as(module, partial(type(module).forward, some), x, counts, probs)
         if bias is not None:
             raise Mc2ValueError("this Megatron's experts cannot add a bias. Add --disable-bias-linear.")
         return out
+
+
+def _middle(groups: Groups) -> int:
+    """Not by rows, which may differ between ranks whose adapters make collectives together."""
+    return (len(groups.counts) - 1) // 2

@@ -11,7 +11,7 @@ from mc2.moe import experts
 from mc2.moe.routed import ExpertGroups
 
 NAME = "experts"  # in the report
-ONE_RANK = "the expert-parallel size is 1, so there is no all-to-all"
+ONE_RANK = "the expert-parallel size is 1, and no expert is split, so there is no transfer"
 
 _EXTENDED = "MindSpeedMOEAlltoAllSEQTptoEpTokenDispatcher"  # --moe-tp-extend-ep: each rank holds whole experts
 _DISPATCHERS = ("MoEAlltoAllTokenDispatcher", "MoEAlltoAllSEQTokenDispatcher", _EXTENDED)
@@ -39,7 +39,7 @@ def refusal(layer: Any, settings: Settings) -> str | None:
         return "the MoE layer has been given a forward of its own"
     if other := replaced_by(type(layer).forward, *skipped, known=_KNOWN_MODULES):
         return f"{other} has changed the MoE layer"
-    if groups_of(layer, settings).parallel.group.size() == 1:
+    if groups_of(layer, settings).everyone.size() == 1:
         return ONE_RANK
     return experts.refusal(layer.experts)
 
@@ -54,10 +54,6 @@ def groups_of(layer: Any, settings: Settings) -> ExpertGroups:
     return ExpertGroups(parallel, dispatcher.tp_group, dispatcher.tp_ep_group)
 
 
-def all_ranks_of(layer: Any) -> Any:
-    """The group in which a fused layer shares its counts. It asks nothing of a dispatcher that mc2 does not know."""
-    dispatcher = layer.token_dispatcher
-    if type(dispatcher).__name__ not in _DISPATCHERS:
-        return None
-    groups = groups_of(layer, current_settings())
-    return groups.both or groups.parallel.group
+def known_groups_of(layer: Any) -> ExpertGroups | None:
+    """Those that a fused layer would use. It asks nothing of a dispatcher that mc2 does not know."""
+    return groups_of(layer, current_settings()) if type(layer.token_dispatcher).__name__ in _DISPATCHERS else None

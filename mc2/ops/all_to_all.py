@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -25,8 +26,7 @@ class Link:
     They belong to one group, and finish in the order in which they start.
     """
 
-    def __init__(self, blocks: bool = False) -> None:
-        self.blocks = blocks  # whether starting a transfer waits for those before it
+    def __init__(self) -> None:
         self._started = self._finished = 0
         self._hidden: set[int] = set()
 
@@ -34,8 +34,6 @@ class Link:
         """Call the result at the wait. It tells whether any work ran while the transfer was in flight."""
         number = self._started
         self._started += 1
-        if self.blocks:
-            self._finished = number
 
         def finish() -> bool:
             self._finished = max(self._finished, number + 1)
@@ -43,15 +41,8 @@ class Link:
 
         return finish
 
-    def computed(self, rows: Tensor) -> Tensor:
-        """These rows have just been computed. Their backward counts as work too."""
-        if rows.numel():
-            self._work()
-            if rows.requires_grad:
-                rows.register_hook(self._work)
-        return rows
-
-    def _work(self, grad: Tensor | None = None) -> None:
+    def work(self, grad: Tensor | None = None) -> None:
+        """Something is computed now. As a tensor's hook, it says so of that tensor's backward."""
         self._hidden.update(range(self._finished, self._started))
 
 
@@ -60,26 +51,33 @@ class Route(NamedTuple):
 
     call: SharedCall
     decision: dispatch.Decision
-    link: Link
-    in_fp8: bool = False
+    in_fp8: bool
+    blocks: bool  # whether starting a transfer waits for those before it
 
-    def bare(self, **call_changes: Any) -> "Route":
-        """For a transfer that is not cut into stages."""
-        route = self if self.decision.plan == REFERENCE else self.decided(plan=SERIAL)
-        return route._replace(call=self.call._replace(compute=NO_COMPUTE, **call_changes))
+    def on(self, group: dist.ProcessGroup, layer: str) -> "Route":
+        return _route(self.call._replace(group=group), self.decision._replace(layer=layer), self.in_fp8)
 
-    def decided(self, **changes: Any) -> "Route":
-        return self._replace(decision=self.decision._replace(**changes))
-
-
-def route_for(call: SharedCall, parallel: ParallelContext, table: np.ndarray, form: moe_operators.Form) -> Route:
-    decision = dispatch.decide_for_experts(call, parallel, table, form)
-    if decision.plan.backend != "pipelined":
-        return Route(call, decision, Link())
-    return Route(call, decision, Link(moe_operators.all_to_all_blocks(call)), parallel.settings.precision == "fp8")
+    def for_probs(self, group: dist.ProcessGroup, dtype: torch.dtype) -> "Route":
+        """They are not cut into stages."""
+        call, decision, _, blocks = self.on(group, "expert_probs")
+        if decision.plan != REFERENCE:
+            decision = decision._replace(plan=SERIAL, reason="they travel ahead of the rows", exposed_because="")
+        return Route(call._replace(compute=NO_COMPUTE, k=1, n=1, dtype=dtype), decision, False, blocks)
 
 
-def start(route: Route, op: str, counts: np.ndarray, x: Tensor, backward: bool) -> Wait:
+def route_for(
+    call: SharedCall, parallel: ParallelContext, table: np.ndarray, form: moe_operators.Form, must_block: str | None
+) -> Route:
+    decision = dispatch.decide_for_experts(call, parallel, table, form, must_block)
+    return _route(call, decision, parallel.settings.precision == "fp8")
+
+
+def _route(call: SharedCall, decision: dispatch.Decision, in_fp8: bool) -> Route:
+    is_pipelined = decision.plan.backend == "pipelined"
+    return Route(call, decision, is_pipelined and in_fp8, is_pipelined and moe_operators.all_to_all_blocks(call))
+
+
+def start(route: Route, link: Link, op: str, counts: np.ndarray, x: Tensor, backward: bool) -> Wait:
     """``counts`` holds the rows that each rank dispatches to each. A combine, or a backward, goes the other way."""
     op, decision = _OPPOSITE[op] if backward else op, route.decision
     counts = counts if op == DISPATCH else counts.T
@@ -98,10 +96,10 @@ def start(route: Route, op: str, counts: np.ndarray, x: Tensor, backward: bool) 
         return lambda: moved
 
     def send() -> Wait:
-        with ranges.phase(ranges.WAIT) if route.link.blocks else nullcontext():
+        with ranges.phase(ranges.WAIT) if route.blocks else nullcontext():
             return _exchange(call, counts, sent)
 
-    arrived, was_hidden = dispatch.watched(call, decision, send), route.link.start()
+    arrived, was_hidden = dispatch.watched(call, decision, send), link.start()
 
     def wait() -> Tensor:
         exposed_because = "" if was_hidden() else decision.exposed_because or "no expert runs while it is in flight"

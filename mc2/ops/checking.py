@@ -110,7 +110,12 @@ def compare_rows(call: SharedCall, plan: BackendPlan, rows: Tensor, expected: Te
         is_same = torch.equal(rows.view(torch.int8), expected.view(torch.int8))
         _verdict(call, plan, None if is_same else "the rows that arrived differ")
     else:
-        _verdict(call, plan, _fault(rows, expected, _row_norms(expected)[:, None].repeat(1, 2), 1))
+        _verdict(call, plan, fault_in_rows(rows, expected))
+
+
+def fault_in_rows(rows: Tensor, expected: Tensor) -> str | None:
+    """How the rows differ by more than one rank's rounding, if they do."""
+    return _fault(rows, expected, _row_norms(expected)[:, None].repeat(1, 2), 1)
 
 
 def _moved_fault(call: SharedCall, x: Tensor, moved: Tensor) -> str | None:

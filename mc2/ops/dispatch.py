@@ -103,9 +103,14 @@ def _decide_anew(call: SharedCall, parallel: ParallelContext, trial: Callable[[B
 
 
 def decide_for_experts(
-    call: SharedCall, parallel: ParallelContext, table: np.ndarray, form: moe_operators.Form
+    call: SharedCall, parallel: ParallelContext, table: np.ndarray, form: moe_operators.Form, must_block: str | None
 ) -> Decision:
-    """Once for all the transfers of an MoE layer, from the table of counts that its ranks share."""
+    """Once for all the transfers of an MoE layer, from the table of counts that its ranks share.
+
+    ``must_block`` says why none of them may stay in flight.
+    """
+    if must_block:
+        return Decision(REFERENCE, must_block, must_block, parallel.layer, False, parallel.full_name or parallel.layer)
     plan, reason = choose(
         call,
         parallel.settings,

@@ -20,8 +20,9 @@ from mc2.core.modules import copy_with, with_forward
 from mc2.core.patching import Feature
 from mc2.layers import fp8_rules
 from mc2.layers.experts import expert_linears, grouped
+from mc2.layers.hosts.megatron_rules import group_in
 from mc2.layers.run import names_of
-from mc2.moe import routed, rules
+from mc2.moe import routed, rules, sorting
 from mc2.moe.experts import Experts
 from mc2.ops.fallback import Refusal, fall_back, overlaps
 
@@ -42,7 +43,7 @@ def _call(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -
         return _fused(call, layer, settings)
     if settings.precision == "fp8":
         _enter_experts(layer.experts)
-    return fall_back(call, _refusal(reason or "", layer, args[0] if args else kwargs["hidden_states"]))
+    return _left(call, reason or "", layer, args[0] if args else kwargs["hidden_states"])
 
 
 def _fused(call: Callable[[], Any], layer: Any, settings: Settings) -> Any:
@@ -74,8 +75,12 @@ def _routed(
         # Its router gives every rank the routes of the whole sequence.
         own = slice(groups.tensor.rank() * len(rows), (groups.tensor.rank() + 1) * len(rows))
         routing_map, probs = routing_map[own], probs[own]
-    shared_expert = functools.partial(_shared_expert, layer, x) if shares else None
-    return routed.run(rows, probs, routing_map, Experts(layer.experts), groups, shared_expert).view_as(x), None
+    shared_expert = None
+    if shares:
+        group = group_in(vars(layer.shared_experts))
+        shared_expert = routed.SharedExpert(functools.partial(_shared_expert, layer, x), group)
+    routes = sorting.Routes(probs, routing_map, layer.config.moe_router_topk, layer.config.moe_permute_fusion)
+    return routed.run(rows, routes, Experts(layer.experts), groups, shared_expert).view_as(x), None
 
 
 def _shared_expert(layer: Any, x: Tensor) -> Tensor:
@@ -90,11 +95,18 @@ def _shared_expert(layer: Any, x: Tensor) -> Tensor:
     return expert.get_output()
 
 
-def _refusal(reason: str, layer: Any, x: Tensor) -> Refusal:
-    group, both = getattr(layer.token_dispatcher, "ep_group", None), (DISPATCH, COMBINE)
-    rows, width = x.shape[:-1].numel() * layer.config.moe_router_topk * (group.size() if group else 1), x.shape[-1]
-    shape, peers = (rows, width, width), rules.all_ranks_of(layer)
-    return Refusal(reason, rules.NAME, group, shape, x, both, both, peers=peers, full_name=names_of(layer)[1])
+def _left(call: Callable[[], Any], reason: str, layer: Any, x: Tensor) -> Any:
+    """Run the layer's own code, and report the transfers that it exposes."""
+    groups, width, both = rules.known_groups_of(layer), x.shape[-1], (DISPATCH, COMBINE)
+    peers, full_name = groups and groups.everyone, names_of(layer)[1]
+
+    def refusal(name: str, group: Any) -> Refusal:
+        rows = x.shape[:-1].numel() * layer.config.moe_router_topk * (group.size() if group else 1)
+        return Refusal(reason, name, group, (rows, width, width), x, both, both, peers=peers, full_name=full_name)
+
+    if groups and groups.tensor:
+        call = functools.partial(fall_back, call, refusal(routed.SPLIT_NAME, groups.tensor))
+    return fall_back(call, refusal(rules.NAME, getattr(layer.token_dispatcher, "ep_group", None)))
 
 
 class _AsModule(torch.nn.Module):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from unittest import mock
 
 import numpy as np
@@ -15,14 +16,15 @@ from mc2.backends.ascend import moe_operators
 from mc2.backends.ascend.moe_operators import Form
 from mc2.core.call import DISPATCH, SharedCall
 from mc2.layers.experts.grouped import groups_of
-from mc2.moe import routed
+from mc2.layers.hosts.megatron_rules import group_in
+from mc2.moe import counts, routed
 from mc2.ops import checking
 from tests.support import fake_npu, models, moe, strict_transport
 from tests.support.fake_npu import A2, A3, ASCEND_950, SCHEMA_VERSIONS
 from tests.support.models import assert_agree
 from tests.support.npu.torch_npu._fused import require_volume
 from tests.support.pool import on_ranks
-from tests.support.timeline import timeline
+from tests.support.timeline import exposed_on_one_queue, timeline
 
 
 def layer_within_the_limits(kind):
@@ -58,6 +60,17 @@ def test_the_operators_give_stocks_results_and_bind_to_the_real_schemas(kind, ve
         moe.results(layer, x)
         assert len(fake.calls) == 4
         assert of_the_rows("reason") == {"the MoE operators need 2 to 100 MB between each pair of ranks"}
+
+
+@pytest.mark.slow
+@on_ranks(8, cpu_only=True)
+def test_the_operators_take_rows_that_the_sorting_kernels_give_them():
+    layer, x = layer_within_the_limits("te")
+    stock = moe.results(layer, x)
+    mc2.enable(backend="ascend")
+    with moe.sorting_kernels(layer, soc=A3) as fake, fake_npu.small_volumes(fake):
+        assert_agree(moe.results(layer, x), stock, tolerance=2e-2)
+    assert (len(fake.calls), fake.kernels["unpermute"], fake.kernels["permute_grad"]) == (4, 1, 2)
 
 
 @on_ranks(8, cpu_only=True)
@@ -158,13 +171,17 @@ def test_nothing_runs_on_the_ai_cpu():
 
 
 @on_ranks(2, cpu_only=True)
-@pytest.mark.parametrize("kind", ["sequential", "grouped", "te"])
-def test_across_a2_machines_the_transfers_take_turns_and_each_has_work_behind_it(kind):
+@pytest.mark.parametrize(("kind", "where"), [("sequential", "machines"), ("grouped", "machines"), ("te", "one queue")])
+def test_across_a2_machines_or_on_one_queue_the_transfers_take_turns_and_each_has_work_behind_it(kind, where):
     models.start(tp=1, ep=2)
     layer = moe.layer_of(moe.build(kind))
     stock = moe.results(layer, x := moe.tokens(layer, length=40))
     mc2.enable(backend="ascend", schedule="collective", chunks=4)
-    with fake_npu.installed(A2), mock.patch("socket.gethostname", return_value=f"node{dist.get_rank()}"):
+    cause = {
+        "machines": mock.patch("socket.gethostname", return_value=f"node{dist.get_rank()}"),
+        "one queue": mock.patch.object(counts, "has_one_queue", return_value=dist.get_rank() == 1),  # the other follows
+    }
+    with fake_npu.installed(A2), cause[where]:
         with mc2.turbo_config.override(check=1), strict_transport.installed() as transport:
             assert_agree(moe.results(layer, x), stock)
             transport.check()
@@ -173,7 +190,7 @@ def test_across_a2_machines_the_transfers_take_turns_and_each_has_work_behind_it
             mc2.report(reset=True)
             with mc2.turbo_config.override(schedule=schedule), timeline() as events:
                 moe.results(layer, x)
-            assert fake_npu.exposed_across_machines(events) == exposed
+            assert exposed_on_one_queue(events) == exposed
             assert sum(entry.calls for entry in mc2.report() if entry.bytes and not entry.overlapped) == len(exposed)
 
 
@@ -189,11 +206,45 @@ def test_taking_turns_holds_with_idle_ranks_split_experts_and_experts_that_check
     for expert in layer.experts.local_experts[2:] if dist.get_rank() < 2 else ():
         expert.forward = lambda *inputs, own=expert.forward: (checkpoint(lambda *i: own(*i)[0], False, *inputs), None)
     mc2.enable(backend="ascend", schedule="collective", chunks=4)
-    machine = f"node{dist.get_rank() == 0}"  # so only one of the two expert-parallel groups takes turns
-    with fake_npu.installed(A2), mock.patch("socket.gethostname", return_value=machine):
+    with fake_npu.installed(A2), mock.patch("socket.gethostname", return_value=f"node{dist.get_rank() == 0}"):
         with strict_transport.installed() as transport:
             assert_agree(moe.results(layer, x), stock)
         transport.check()
+
+
+@on_ranks(4, cpu_only=True)
+@pytest.mark.parametrize(("ep", "etp"), [(4, 1), (2, 2), (1, 2)])
+def test_the_aiv_mode_of_one_rank_keeps_every_rank_to_one_communicator_at_a_time(ep, etp):
+    models.start(tp=2, ep=ep, etp=etp)
+    layer = moe.layer_of(mc2.lora.inject(moe.build(moe_shared_expert_intermediate_size=16), rank=2))
+    for name, factor in layer.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.constant_(factor, 0.1)
+    with moe.uneven_collectives():
+        stock = moe.results(layer, x := moe.tokens(layer))
+    mc2.enable(backend="ascend", schedule="collective", chunks=2)
+    mode = {"HCCL_OP_EXPANSION_MODE": "AIV"} if dist.get_rank() % (ep * etp) == 1 else {}
+    with fake_npu.installed(A2), mock.patch.dict(os.environ, mode):  # the fake refuses a second communicator there
+        found = moe.results(layer, x)
+    for results in (found, stock):  # as Megatron does after backward
+        dist.all_reduce(results["shared_experts.linear_fc2.lora_B"], group=group_in({}))
+    assert_agree(found, stock)
+    entries = [entry for entry in mc2.report() if entry.layer in ("experts", "expert_tp")]
+    assert {entry.overlapped for entry in entries} == {etp == 1}
+    assert {"AIV" in entry.exposed_because for entry in entries} == {etp > 1}
+
+
+@on_ranks(2, cpu_only=True)
+def test_a_shared_experts_operators_never_meet_a_dispatch_on_their_own_communicator():
+    models.start(tp=2, ep=2)
+    sizes = {"hidden_size": 256, "moe_shared_expert_intermediate_size": 512}
+    layer = moe.layer_of(moe.build("sequential", torch.bfloat16, **sizes))
+    layer.token_dispatcher.ep_group = group_in({})  # as a job may, which makes its own groups
+    stock = moe.results(layer, x := moe.tokens(layer))
+    mc2.enable(backend="ascend", schedule="collective", chunks=2)
+    with fake_npu.installed(A2) as fake:
+        assert_agree(moe.results(layer, x), stock, tolerance=2e-2)
+    assert fake.calls and not any(fake.transfers_beside)
 
 
 def refusal(soc=A3, dtype=torch.float16, world=8, local=32, k=1024, width=1024, top_k=2, rows=32, obstacle=None):

@@ -135,8 +135,7 @@ def test_there_is_work_behind_every_transfer_and_one_wait_for_the_device(experts
     with timeline() as backward, reads:
         out.sum().backward()
     assert reads.names == ["cpu"]
-    # The counts and the probabilities travel first, and the probabilities' gradient last.
-    assert (exposed(forward), exposed(backward)) == ([0, 1], [4])
+    assert (exposed(forward), exposed(backward)) == ([0], [])  # the counts
     assert (forward.count("send5"), forward.count("send6")) == (1, 0)
 
 

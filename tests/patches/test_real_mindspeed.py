@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.real_mindspeed import LLM, LLM_LORA, MOCK_DATA, instruction_data, launch, with_adaptor
+from tests.support.real_mindspeed import LLM, LLM_LORA, MOCK_DATA, SPLIT_EXPERTS, instruction_data, launch, with_adaptor
 
 
 def checkouts(variable, script):
@@ -74,3 +74,15 @@ def test_a_job_that_compares_trains_as_stock(tmp_path):
     assert compared.norms == pytest.approx(stock.norms, rel=2e-2)
     assert (compared.overlapped, compared.transfers) == (25, 25)
     assert compared.printed.count("--mc2-compare timed 3 steps") == compared.printed.count("Verdict: ") == 1
+
+
+def test_split_experts_hide_their_transfers_and_sort_by_the_vendors_kernels(tmp_path):
+    folders, script = checkouts("MC2_TEST_MINDSPEED", "pretrain_gpt.py")
+    if not (script.parent / "megatron/core/transformer/moe/legacy_a2a_token_dispatcher.py").exists():
+        pytest.skip("stock's other dispatcher gathers uneven shards, which gloo cannot")
+    job = (folders, with_adaptor(script, tmp_path), MOCK_DATA, SPLIT_EXPERTS, "--moe-permute-fusion")
+    fused = launch(*job, "--use-mc2 --mc2-chunks 2", world=4)
+    assert_trains_alike(fused, launch(*job, world=4))
+    assert (fused.overlapped, fused.transfers) == (51, 53)  # all but each layer's counts
+    for kernel in ("permute", "permute_grad", "unpermute", "unpermute_grad"):
+        assert fused.printed.count(f"fake NPU: first {kernel}\n") == 4

@@ -77,19 +77,12 @@ def small_volumes(fake):
         yield
 
 
-def exposed_across_machines(events):
-    """``timeline.exposed`` for Atlas A2 machines, where HCCL's AlltoAllV returns only when all before it is done."""
-    sends = [index for index, event in enumerate(events) if event.startswith("send")]
-    ends = [min(events.index(f"wait{number}"), end) for number, end in enumerate([*sends[1:], len(events)])]
-    return [number for number, (send, end) in enumerate(zip(sends, ends, strict=True)) if "mm" not in events[send:end]]
-
-
 @functools.cache
 def _schemas(version):
     (wheel,) = Path(WHEELS).glob(f"torch_npu-{version}-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         text = archive.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").decode()
-    found = re.findall(r"func: '?((npu_\w+)\(.*?\) -> .*?)'? (?:impl_ns|\w+): ", " ".join(text.split()))
+    found = re.findall(r"func: '?((_?npu_\w+)\(.*?\) -> .*?)'? (?:impl_ns|\w+): ", " ".join(text.split()))
     return {name: schema.replace("''", "'") for schema, name in found}
 
 

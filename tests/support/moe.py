@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.support import models
+from tests.support import fake_npu, models
 from tests.support.pool import device
 
 KINDS = ("sequential", "grouped", "te", "te-stacked")
@@ -103,18 +104,62 @@ def results(layer, x, needs_input=True):
 
 @contextlib.contextmanager
 def uneven_collectives():
-    """What stock Megatron's expert tensor parallelism needs, and gloo lacks."""
+    """What stock Megatron's expert tensor parallelism needs, and gloo lacks. No measurement sees their copies."""
 
     def everyones(value, group):
         dist.all_gather_object(values := [None] * group.size(), value, group)
         return values
 
+    @_disable_current_modes()
     def all_gather(outputs, x, group):
         for out, part in zip(outputs, everyones(x.detach(), group), strict=True):
             out.copy_(part)
 
+    @_disable_current_modes()
     def reduce_scatter(out, parts, group):
         out.copy_(sum(terms[group.rank()] for terms in everyones([part.detach() for part in parts], group)))
 
     with mock.patch.multiple(dist, all_gather=all_gather, reduce_scatter=reduce_scatter):
         yield
+
+
+@contextlib.contextmanager
+def sorting_kernels(layer, version=fake_npu.SCHEMA_VERSIONS[0], soc=fake_npu.A2):
+    """Set the flag, and lead Megatron's fused ``permute`` and ``unpermute`` to the fake NPU."""
+    from megatron.core.transformer.moe import moe_utils
+
+    class Permute(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, probs, routing_map, rows):
+            out = fake.npu_moe_token_permute_with_routing_map(x, routing_map, probs=probs, num_out_tokens=rows)
+            ctx.rest = out[2], routing_map, routing_map.shape[1], len(x), False
+            return out
+
+        @staticmethod
+        def backward(ctx, grad, probs_grad, _):
+            if not ctx.needs_input_grad[0]:  # MindSpeed's then drops the probabilities' gradient too
+                return None, None, None, None
+            return *fake.npu_moe_token_permute_with_routing_map_grad(grad, probs_grad, *ctx.rest), None, None
+
+    class Unpermute(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, rows, index, shape):
+            ctx.rest = index, index, None, None, None, False, shape
+            return fake._npu_moe_token_unpermute_with_routing_map(rows, index, shape)[0]
+
+        @staticmethod
+        def backward(ctx, grad):
+            return fake.npu_moe_token_unpermute_with_routing_map_grad(grad, *ctx.rest)[0], None, None
+
+    kernels = {
+        "fused_permute": lambda x, routes, num_out_tokens: Permute.apply(x, None, routes, num_out_tokens)[::2],
+        "fused_permute_with_probs": lambda *inputs, num_out_tokens: Permute.apply(*inputs, num_out_tokens),
+        "fused_unpermute": lambda rows, index, restore_shape, **_: Unpermute.apply(rows, index, restore_shape),
+    }
+    with (
+        fake_npu.installed(soc) as fake,
+        fake_npu.behind_real_schemas(fake, version),
+        mock.patch.multiple(moe_utils, HAVE_TE=True, create=True, **kernels),
+        mock.patch.object(layer.config, "moe_permute_fusion", True),
+    ):
+        yield fake

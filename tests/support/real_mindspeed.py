@@ -20,6 +20,10 @@ MODEL = """
 """
 # Megatron-LM 0.12 mocks tokens up to 4,095 whatever the vocabulary, and those beyond it give no gradient.
 MOCK_DATA = "--mock-data --tokenizer-type NullTokenizer --vocab-size 4095"
+SPLIT_EXPERTS = """
+--num-experts 4 --moe-router-topk 2 --moe-ffn-hidden-size 256 --expert-model-parallel-size 2 --moe-grouped-gemm
+--moe-token-dispatcher-type alltoall_seq --global-batch-size 4
+"""
 LLM = "--use-mcore-models --use-fused-rmsnorm --use-fused-swiglu"
 LLM_LORA = """
 --transformer-impl local --no-gradient-accumulation-fusion --lora-fusion --lora-r 8 --lora-alpha 16

@@ -50,4 +50,8 @@ def test_an_operator_runs_only_beside_collectives_of_other_communicators_and_nev
         with mock.patch.dict(os.environ, HCCL_OP_EXPANSION_MODE="AIV"), pytest.raises(fake_npu.Refused, match="AIV"):
             operator_beside(other)
         operator_beside(other)
+        work = dist.all_reduce(torch.ones(2), group=other, async_op=True)
+        with mock.patch.dict(os.environ, HCCL_OP_EXPANSION_MODE="AIV"), pytest.raises(fake_npu.Refused, match="AIV"):
+            dist.all_reduce(torch.ones(2))  # nor does a collective
+        work.wait()
     assert fake.transfers_beside == [1]

@@ -130,9 +130,14 @@ def _vote(call: SharedCall) -> Agreement:
     return agreements.setdefault(call.group, Agreement(reason, *(next(filter(None, each), None) for each in obstacles)))
 
 
+def one_communicator_mode() -> str | None:
+    """In the AIV modes a collective waits for its peers on the cores that another needs, so two at once could hang."""
+    mode = os.environ.get("HCCL_OP_EXPANSION_MODE", "")
+    return mode if mode.startswith("AIV") else None
+
+
 def _second_communicator_obstacle() -> str | None:
-    """In the AIV modes a collective waits for its peers on the cores that the operator needs, so the two could hang."""
-    if (mode := os.environ.get("HCCL_OP_EXPANSION_MODE", "")).startswith("AIV"):
+    if mode := one_communicator_mode():
         return f"HCCL_OP_EXPANSION_MODE={mode} lets no adapter's transfer run beside a fused operator"
     return None
 

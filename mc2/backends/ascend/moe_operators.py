@@ -1,4 +1,4 @@
-"""torch_npu's operators that fuse an MoE's all-to-all with its grouped matmul: their limits, and their calls."""
+"""torch_npu's operators for an MoE: the limits of all, and the calls of the two that fuse an all-to-all."""
 
 import socket
 import weakref
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -18,6 +19,8 @@ from mc2.core.call import DISPATCH, SharedCall, dtype_name
 _GROUP_SIZES = (8, 16, 32, 64)
 _LEAST_BYTES, _MOST_BYTES = 2 * 2**20, 100 * 2**20
 _MOST_LOCAL, _MOST_EXPERTS, _MOST_FEATURES, _MOST_ROWS = 32, 256, 65535, 52_428_799
+
+_SORTED_DTYPES, _MOST_SORTED, _MOST_SORTED_TOP_K = (*HALF_DTYPES, torch.float32), 16_777_214, 511
 
 _machines: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
@@ -35,7 +38,7 @@ def all_to_all_blocks(call: SharedCall) -> bool:
 
     Beyond one mesh of Atlas A2, HCCL first gathers every rank's counts to the CPU, on the transfers' own stream.
     """
-    if not devices.is_npu(call.device) or soc_family() is not A2:
+    if call.group.size() == 1 or not devices.is_npu(call.device) or soc_family() is not A2:
         return False
     if call.group not in _machines:
         _machines[call.group] = len(set(collectives.share(socket.gethostname(), call.group, call.device)))
@@ -67,6 +70,20 @@ def refusal(call: SharedCall, table: np.ndarray, form: Form) -> str | None:
         return "the MoE operators need 2 to 100 MB between each pair of ranks"
     if max(pairs.sum(0).max(), pairs.sum(1).max()) > _MOST_ROWS:
         return "the MoE operators take under 52 million rows a rank"
+    return None
+
+
+def sorting_refusal(x: Tensor, probs: Tensor, top_k: int, rows: int) -> str | None:
+    """For ``npu_moe_token_permute_with_routing_map``, its opposite and their gradients. ``rows`` is the sorted ones."""
+    if soc_family() is None:
+        return "the sorting operators need Atlas A2 or later"
+    for dtype in (x.dtype, probs.dtype):
+        if dtype not in _SORTED_DTYPES:
+            return f"the sorting operators take float16, bfloat16 or float32, not {dtype_name(dtype)}"
+    if top_k > _MOST_SORTED_TOP_K or max(probs.shape) > _MOST_SORTED:
+        return "the sorting operators take a top-k below 512, and under 16,777,215 tokens and experts"
+    if rows != len(x) * top_k:
+        return "the sorting operators need every token to go to top-k experts"
     return None
 
 

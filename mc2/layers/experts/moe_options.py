@@ -24,9 +24,10 @@ _UNDERSTOOD = """
     moe_(n|num)_hash_layers  hash_moe_vocab_size  _hybrid_has_moe_layers  dspark_num_experts
     (moe_)?shared_expert_(intermediate_size|overlap|gate|gate_output_dimension|glu_interleave_size)
     (with|use_grouped_gemm_for)_shared_expert  deprecated_moe_intermediate_size
+    moe_permute_fusion  use_fused_moe_token_permute_and_unpermute
 """
-# These choose how the tokens are sorted and sent, which mc2 does in its own way, with the same result.
-_SAME_RESULT = "moe_permute_fusion  use_fused_moe_token_permute_and_unpermute  moe_permutation_async_comm"
+# It makes the dispatcher's transfers asynchronous, as mc2's always are.
+_SAME_RESULT = "moe_permutation_async_comm"
 # These act only outside the layer, or beside a dispatcher, a layer class or an option that is refused.
 _NO_EFFECT = """
     (no_)?mc2_.*  (rl_)?inference_.*  (source|target)_expert_parallel_size

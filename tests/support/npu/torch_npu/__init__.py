@@ -27,6 +27,7 @@ if __name__ == "torch_npu":
     npu_quant_mm_reduce_scatter = fake.npu_quant_mm_reduce_scatter
     npu_fusion_attention = fake.npu_fusion_attention
     torch.nn.functional.scaled_dot_product_attention = fake.scaled_dot_product_attention
+    globals().update({name: getattr(fake, name) for name in dir(type(fake)) if "npu_moe_token_" in name})
     npu.utils = fake.npu.utils
 
     torch.utils.rename_privateuse1_backend("npu")

@@ -16,11 +16,12 @@ from ._eight_bit import FP8, EightBitOperators, as_dtype, require_scale
 from ._hccl import in_flight, require_free_for_an_operator
 from ._operators import npu_grouped_matmul
 from ._rules import A2, A3, ASCEND_950, is_on_cpu, require
+from ._sorting import SortingOperators
 
 HALVES = (torch.float16, torch.bfloat16)
 
 
-class FakeTorchNpu(AttentionOperators, EightBitOperators, types.ModuleType):
+class FakeTorchNpu(AttentionOperators, EightBitOperators, SortingOperators, types.ModuleType):
     def __init__(self, soc, fault=None, takes_int8=True):
         super().__init__("torch_npu")
         self.soc, self.fault = soc, fault

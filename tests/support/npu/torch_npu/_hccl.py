@@ -38,8 +38,12 @@ def require_free_for_an_operator(group):
     Those of other communicators may run beside it, but HCCL's manual rules that out for the AIV mode.
     """
     require(group not in in_flight.values(), "a collective is in flight on the operator's communicator")
+    _require_alone_in_aiv_mode(group)
+
+
+def _require_alone_in_aiv_mode(group):
     is_aiv = os.environ.get("HCCL_OP_EXPANSION_MODE") in ("AIV", "AIV_ONLY")
-    require(not (is_aiv and in_flight), "AIV runs no communicators in parallel")
+    require(not (is_aiv and set(in_flight.values()) - {group}), "AIV runs no communicators in parallel")
 
 
 def checked_methods(soc, is_hccl):
@@ -62,6 +66,7 @@ def _checked(method, name, dtypes, is_hccl):
     @functools.wraps(method)
     def call(group, *args, **kwargs):
         if is_hccl(group):
+            _require_alone_in_aiv_mode(group)
             for argument in tree_leaves((args, kwargs)):
                 if isinstance(argument, torch.Tensor):
                     require(not is_on_cpu(argument), f"HCCL {name}: no backend type associated with device type cpu")
