@@ -6,7 +6,7 @@ import pytest
 
 from mc2.cli import main
 from tests.support import hf_models
-from tests.support.real_jobs import VARIABLES, Script, forget, rewind
+from tests.support.real_jobs import ON_THE_ENGINE, VARIABLES, Script, forget, rewind
 
 pytestmark = [hf_models.needs_hf, pytest.mark.megatron, pytest.mark.slow]
 LLAMA3 = {
@@ -34,7 +34,7 @@ def saving(folder):
 def test_the_first_loss_is_transformers(script, family, options, tmp_path):
     model = hf_models.write(tmp_path / "model", family, **options)
     experts = "--expert-model-parallel-size 2 --expert-tensor-parallel-size 1 --moe-token-dispatcher-type alltoall"
-    experts += " --moe-grouped-gemm" * (script.stack == "mindspeed")  # see docs/mindspeed.md
+    experts += " --moe-grouped-gemm" * (script.stack in ("mindspeed", ON_THE_ENGINE))  # see docs/mindspeed.md
     run = script("--mc2-hf-model", model, experts * (family in ("mixtral", "qwen3_moe")))
     assert run.losses[0] == pytest.approx(script.their_loss(model), abs=1e-4)
     assert run.losses[-1] < run.losses[0]

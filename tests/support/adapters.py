@@ -38,8 +38,11 @@ def same_base_everywhere(model):
 
 def adapted(family="gpt", targets=None, dropout=0.0, **options):
     """A model with non-zero factors."""
-    model = same_base_everywhere(models.build(family, **options))
-    mc2.lora.inject(model, rank=RANK, alpha=2 * RANK, dropout=dropout, targets=targets)
+    return adapt(same_base_everywhere(models.build(family, **options)), dropout=dropout, targets=targets)
+
+
+def adapt(model, **options):
+    mc2.lora.inject(model, rank=RANK, alpha=2 * RANK, **options)
     for linear, _ in adapters_of(model):
         fill(linear, {name: seeded(linear.name + name, shape) for name, shape in whole_shapes(linear, RANK).items()})
     return model

@@ -44,14 +44,16 @@ def device():
 
 
 class Pool:
-    def __init__(self, world, cpu_only=False, group_timeout=GROUP_TIMEOUT):
+    def __init__(self, world, cpu_only=False, group_timeout=GROUP_TIMEOUT, prepare=None):
+        """``prepare`` runs in new processes, before Megatron is imported, and returns their type of device."""
+        context = _context if prepare is None else multiprocessing.get_context("spawn")
         device_type = ACCELERATOR if world <= ACCELERATOR_COUNT and not cpu_only else "cpu"
         self._folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(world):
-            ours, theirs = _context.Pipe()
-            arguments = (theirs, rank, world, device_type, self._folder.name, group_timeout)
-            self.processes.append(_context.Process(target=_serve, args=arguments))
+            ours, theirs = context.Pipe()
+            arguments = (theirs, rank, world, device_type, self._folder.name, group_timeout, prepare)
+            self.processes.append(context.Process(target=_serve, args=arguments))
             self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
@@ -94,8 +96,8 @@ class Pool:
         self._folder.cleanup()
 
 
-def run_on(world, function, /, cpu_only=False, **arguments):
-    key = (world, cpu_only and ACCELERATOR_COUNT > 0)
+def run_on(world, function, /, cpu_only=False, prepare=None, **arguments):
+    key = (world, cpu_only and ACCELERATOR_COUNT > 0, GROUP_TIMEOUT, prepare)
     if key not in _pools:
         close_pools()  # an idle rank's gloo threads keep polling
         _pools[key] = Pool(*key)
@@ -106,13 +108,13 @@ def run_on(world, function, /, cpu_only=False, **arguments):
         raise
 
 
-def on_ranks(*worlds, cpu_only=False):
+def on_ranks(*worlds, cpu_only=False, prepare=None):
     """Run the test's body on every rank of a pool, once for each world size."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(world, **arguments):
-            run_on(world, body, cpu_only, **arguments)
+            run_on(world, body, cpu_only, prepare, **arguments)
 
         names = ["world", *inspect.signature(body).parameters]
         test.__signature__ = inspect.Signature([inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names])
@@ -137,10 +139,11 @@ def close_pools():
         _pools.popitem()[1].close()
 
 
-def _serve(pipe, rank, world, device_type, folder, group_timeout):
+def _serve(pipe, rank, world, device_type, folder, group_timeout, prepare):
     global _device
     from mc2.patches.device import adapt_megatron_to
 
+    device_type = prepare() if prepare else device_type
     adapt_megatron_to(device_type)
     torch.set_num_threads(1)
     if device_type != "cpu":

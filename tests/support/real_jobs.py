@@ -1,6 +1,6 @@
 """Fine-tuning a small Hugging Face model with the real training scripts, from checkouts that the environment names.
 
-Megatron-LM alone runs on the CPU, and MindSpeed on the fake NPU. Every sample has the same tokens.
+Megatron-LM alone runs on the CPU, and with TransformerEngine or MindSpeed on the fake NPU. All samples are alike.
 Where no checkout of Megatron-LM is named, train_gpt.py runs the installed wheel's training loop, if it has one.
 """
 
@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import fake_npu, hf_models
+from tests.support import engine, fake_npu, hf_models
 from tests.support.commands import MC2, run_as_ranks, succeeded
 from tests.support.real_mindspeed import with_adaptor
 
@@ -26,8 +26,10 @@ TRAINING = f"""
 --eval-iters 0 --eval-interval 1000 --num-workers 0 --split 100,0,0 --make-vocab-size-divisible-by 32
 --no-masked-softmax-fusion --no-gradient-accumulation-fusion --use-mc2
 """
+ON_THE_ENGINE = "transformer-engine"  # Megatron-LM, with its default spec
 VARIABLES = {
     "megatron": "MC2_TEST_MEGATRON_LM",
+    ON_THE_ENGINE: "MC2_TEST_MEGATRON_LM",
     "mindspeed": "MC2_TEST_MINDSPEED",
     "mindspeed-llm": "MC2_TEST_MINDSPEED_LLM",
 }
@@ -40,17 +42,19 @@ class Run(NamedTuple):
 
 class Script:
     def __init__(self, stack, folder):
-        self.stack = stack
+        self.stack, is_megatrons = stack, stack in ("megatron", ON_THE_ENGINE)
+        if stack == ON_THE_ENGINE and not engine.WHEEL:
+            pytest.skip(engine.NO_WHEEL)
         if checkouts := os.environ.get(VARIABLES[stack]):
             self.path = [Path(entry) for entry in checkouts.split(os.pathsep)]
             name = "posttrain_gpt.py" if stack == "mindspeed-llm" else "pretrain_gpt.py"
             self.file = next(checkout / name for checkout in self.path if (checkout / name).exists())
-        elif stack == "megatron" and importlib.util.find_spec("megatron.training"):
+        elif is_megatrons and importlib.util.find_spec("megatron.training"):
             self.path, self.file = [], Path(__file__).with_name("train_gpt.py")
         else:
             pytest.skip(f"set {VARIABLES[stack]} to the folders of the checkouts")
         # The sharded checkpoints of Megatron 0.12 need an older torch and numpy.
-        self.is_sharded = stack == "megatron" and (not checkouts or (self.file.parent / "gpt_builders.py").exists())
+        self.is_sharded = is_megatrons and (not checkouts or (self.file.parent / "gpt_builders.py").exists())
         self.flags = (
             f"{TRAINING} --ckpt-format {'torch_dist' if self.is_sharded else 'torch'} --data-path {folder}/data"
         )
@@ -62,6 +66,8 @@ class Script:
             write_samples(f"{folder}/data", TOKENS)
         if stack == "megatron":
             self.flags += " --transformer-impl local"
+        elif stack == ON_THE_ENGINE:
+            self.path[:0] = engine.PATH
         else:
             self.path.insert(0, fake_npu.PATH)
             self.flags += " --use-flash-attn"
@@ -70,7 +76,8 @@ class Script:
 
     def results(self, *flags, tp=2, world=None):
         words = f"{self.flags} --tensor-model-parallel-size {tp} {'--sequence-parallel' * (tp > 1)}".split()
-        command = [*MC2, "run", self.file, *words, *" ".join(map(str, flags)).split()]
+        mc2 = engine.MC2 if self.stack == ON_THE_ENGINE else MC2
+        command = [*mc2, "run", self.file, *words, *" ".join(map(str, flags)).split()]
         with mock.patch.dict("os.environ", fake_npu.ENVIRONMENT, CUDA_DEVICE_MAX_CONNECTIONS="1"):
             return run_as_ranks(world or tp, command, path=self.path)
 

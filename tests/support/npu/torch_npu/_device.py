@@ -121,7 +121,10 @@ def install():
     ):
         for name in functions.split():
             setattr(owner, name, _creating(getattr(owner, name), on_cpu_by_default))
+    real_device = torch.Tensor.device
     torch.Tensor.to, torch.Tensor.type, torch.Tensor.device = _to, _type, property(_device)
+    if sharded := sys.modules.get("torch.distributed._shard.sharded_tensor"):  # it has noted the real one's getter
+        sharded._SHARDED_OPS[torch.Tensor.device.__get__] = sharded._SHARDED_OPS[real_device.__get__]
     torch.Tensor.cpu = lambda self: self.to("cpu")
     torch.Tensor.npu = lambda self, *args, **kwargs: self.to("npu")
     torch.Tensor.is_npu = property(lambda self: self.is_cpu and not is_on_cpu(self))
