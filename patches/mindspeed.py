@@ -1,4 +1,4 @@
-"""Living with MindSpeed: let its adaptor load first, and never stack on a fusion of its own."""
+"""Living with MindSpeed: let its adaptor load first, and never stack on its fusion or TransformerEngine's."""
 
 import importlib.util
 import sys
@@ -14,6 +14,7 @@ _ADAPTORS = ("mindspeed.megatron_adaptor", "mindspeed_llm", "megatron_adaptor")
 
 # Each flag, and the package of the layers that it puts in place of Megatron's.
 _RIVALS = {"--use-ascend-mc2": "mc2_feature", "--use-ascend-coc": "coc_feature"}
+_ENGINES_RIVAL = "--tp-comm-overlap"  # TransformerEngine's, NVIDIA's and Ascend's alike
 # An adapter makes a transfer of its own beside a layer that falls back.
 _NOT_WITH_LORA = {
     "--unaligned-linear": "splits the sequence unevenly",
@@ -48,7 +49,7 @@ def after_megatron_and_adaptor(action: Callable[[], None]) -> None:
 
 def refuse_options(options: Any) -> None:
     """``options`` is parsed arguments, or a Megatron config, into which MindSpeed copies them."""
-    refuse_flags([flag for flag in (*_RIVALS, *_NOT_WITH_LORA) if _is_set(options, flag)])
+    refuse_flags([flag for flag in (*_RIVALS, _ENGINES_RIVAL, *_NOT_WITH_LORA) if _is_set(options, flag)])
 
 
 def refuse_alias(args: Any) -> None:
@@ -62,7 +63,7 @@ def refuse_alias(args: Any) -> None:
 
 def refuse_flags(argv: list[str]) -> None:
     for flag in (word.partition("=")[0] for word in argv):
-        if flag in _RIVALS:
+        if flag in (*_RIVALS, _ENGINES_RIVAL):
             raise _rival(flag)
         if flag in _NOT_WITH_LORA and current_settings().lora_rank is not None:
             raise Mc2RuntimeError(f"MindSpeed's {flag} {_NOT_WITH_LORA[flag]}. Drop {flag}, or drop --mc2-lora-rank.")
@@ -87,7 +88,8 @@ def _is_set(options: Any, flag: str) -> bool:
 
 
 def _rival(flag: str, evidence: str = "") -> RuntimeError:
-    return Mc2RuntimeError(f"MindSpeed's {flag} fuses the same linears{evidence}. Drop {flag}, or drop --use-mc2.")
+    owner = "TransformerEngine" if flag == _ENGINES_RIVAL else "MindSpeed"
+    return Mc2RuntimeError(f"{owner}'s {flag} fuses the same linears{evidence}. Drop {flag}, or drop --use-mc2.")
 
 
 def _top(module_name: str) -> str:

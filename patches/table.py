@@ -8,7 +8,7 @@ from tabulate import tabulate
 from mc2.core import training_steps
 from mc2.core.patching import OFF
 from mc2.layers import fp8_rules, vocabulary
-from mc2.layers.hosts import mindspeed_lora
+from mc2.layers.hosts import mindspeed_lora, transformer_engine
 from mc2.lora import copies
 
 from . import attention
@@ -25,7 +25,7 @@ UNTIL_DISABLE = (
 # The rest are applied where they are needed.
 FOR_FINE_TUNING = (
     *(flags.FEATURE, model.FEATURE, lora.FEATURE, saving.FEATURE, loading.FEATURE),
-    *(copies.FEATURE, vocabulary.LABEL_SMOOTHING, mindspeed_lora.ON_QUANTIZED_LAYERS),
+    *(copies.FEATURE, vocabulary.LABEL_SMOOTHING, mindspeed_lora.ON_QUANTIZED_LAYERS, transformer_engine.WITH_ADDONS),
 )
 FOR_THE_DEVICE = (without_apex.NORM, without_apex.FEATURE, without_cuda.FEATURE, cpu.FEATURE, npu.FEATURE)
 FOR_A_WHILE = (bypasses.IN_THE_FIRST_STEP, training_steps.UNTIL_A_FORWARD, step_meter.UNTIL_A_LAYER, meta.FEATURE)

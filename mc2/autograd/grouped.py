@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mc2.autograd.first_order import Gradients, first_order_only
 from mc2.autograd.precision import Precision, restore, values_and_scale
-from mc2.autograd.weight_grad import added_to_main_grad
+from mc2.autograd.weight_grad import added_to_main_grad, weight_gradient
 from mc2.backends import grouped
 from mc2.backends.grouped import Groups
 from mc2.core.eight_bit import Operand
@@ -16,18 +16,20 @@ from mc2.core.eight_bit import Operand
 FusedProduct = Callable[[Tensor, Sequence[Any], bool, bool], tuple[Tensor, Tensor | None]]
 """A product with a transfer. It takes the rows, the matrices, whether this is backward, and whether to return the
 rows that it multiplied."""
+Totals = Tensor | Sequence[Tensor] | None
+"""Where weight gradients are added: one ``main_grad``, ``[experts, in, out]``, or that of each ``[out, in]`` weight."""
 
 
 def grouped_linear(
     x: Tensor,
     matrices: Sequence[Operand],
     groups: Groups,
-    main_grad: Tensor | None = None,
+    totals: Totals = None,
     fused: FusedProduct | None = None,
     precision: Precision | None = None,
 ) -> Tensor:
-    """With a ``main_grad``, ``[experts, in, out]``, the matrices' gradients go there."""
-    return _GroupedLinear.apply(x.contiguous(), groups, main_grad, fused, precision, *matrices)
+    """With ``totals``, the matrices' gradients go there."""
+    return _GroupedLinear.apply(x.contiguous(), groups, totals, fused, precision, *matrices)
 
 
 def unbind(weight: Tensor, shape: tuple[int, int, int], accumulate_main_grad: bool) -> tuple[Tensor, ...]:
@@ -41,7 +43,7 @@ class _GroupedLinear(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         groups: Groups,
-        main_grad: Tensor | None,
+        totals: Totals,
         fused: FusedProduct | None,
         precision: Precision | None,
         *matrices: Operand,
@@ -51,7 +53,7 @@ class _GroupedLinear(torch.autograd.Function):
         rows, cast = _cast(precision, x, matrices, backward=False)
         values, ctx.scale = values_and_scale(rows)
         out, kept = fused(x, cast, False, keeps) if fused else (grouped.product(rows, cast, groups, x.dtype), values)
-        ctx.groups, ctx.main_grad, ctx.fused, ctx.precision = groups, main_grad, fused, precision
+        ctx.groups, ctx.totals, ctx.fused, ctx.precision = groups, totals, fused, precision
         ctx.frozen = [None if isinstance(matrix, Tensor) else matrix for matrix in matrices]  # these cannot be saved
         ctx.save_for_backward(kept if keeps else None, *(m if isinstance(m, Tensor) else None for m in matrices))
         return out
@@ -67,8 +69,12 @@ class _GroupedLinear(torch.autograd.Function):
         elif needs_input:
             grad_input = grouped.product(rows, [matrix.t() for matrix in cast], ctx.groups, grad.dtype)
         grads: Sequence[Tensor | None] = [None] * len(matrices)
-        if ctx.trains and ctx.main_grad is not None:
-            grouped.accumulate(restore(x, ctx.scale), rows, ctx.groups, grad.dtype, ctx.main_grad)
+        if ctx.trains and isinstance(ctx.totals, Tensor):
+            grouped.accumulate(restore(x, ctx.scale), rows, ctx.groups, grad.dtype, ctx.totals)
+        elif ctx.trains and ctx.totals:
+            inputs, outputs = grouped.split(restore(x, ctx.scale), ctx.groups), grouped.split(rows, ctx.groups)
+            for operands in zip(inputs, outputs, ctx.totals, strict=True):
+                weight_gradient(*operands, grad.dtype)
         elif ctx.trains:
             grads = grouped.weight_gradients(restore(x, ctx.scale), rows, ctx.groups, grad.dtype).unbind()
         return grad_input, *[None] * 4, *(None if frozen else g for frozen, g in zip(ctx.frozen, grads, strict=True))

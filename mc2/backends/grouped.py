@@ -28,7 +28,7 @@ def product(x: Operand, matrices: Sequence[Any], groups: Groups, dtype: torch.dt
     width = matrices[0].shape[1]
     if not _takes_kernel(x, width, groups, dtype):
         out = values_of(x).new_empty(x.shape[0], width, dtype=dtype)
-        for rows, matrix, place in zip(_split(x, groups), matrices, out.split([*groups.counts]), strict=True):
+        for rows, matrix, place in zip(split(x, groups), matrices, out.split([*groups.counts]), strict=True):
             multiply(rows, matrix, place)
         return out
     if isinstance(x, Quantized) and scaled.takes(x, matrices[0], dtype):
@@ -50,7 +50,7 @@ def weight_gradients(
     """``[experts, in, out]``, with zeros for an idle expert. The FP8 kernel can give it in ``scaled_dtype``."""
     if not _takes_kernel(x, grad.shape[1], groups, dtype):
         out = values_of(x).new_empty(len(groups.counts), x.shape[1], grad.shape[1], dtype=dtype)
-        for rows, grad_rows, place in zip(_split(x, groups), _split(grad, groups), out, strict=True):
+        for rows, grad_rows, place in zip(split(x, groups), split(grad, groups), out, strict=True):
             multiply(rows.t(), grad_rows, place)
         return out
     if isinstance(x, Quantized) and isinstance(grad, Quantized) and scaled.takes(x.t(), grad, dtype):
@@ -74,7 +74,7 @@ def _row_major(rows: Tensor) -> Tensor:
     return rows.reshape(-1).view(rows.shape)
 
 
-def _split(x: Operand, groups: Groups) -> list[Operand]:
+def split(x: Operand, groups: Groups) -> list[Operand]:
     return [scaled_like(x, rows) for rows in values_of(x).split([*groups.counts])]
 
 

@@ -37,3 +37,15 @@ def is_watched(module: Any) -> bool:
     own = vars(module)
     is_hooked = own["_forward_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
     return bool(is_hooked or "forward" in own or type(module).__call__ is not Module.__call__)
+
+
+class AsModule(Module):
+    """A function in a module's place. Newer releases of Megatron call nothing else."""
+
+    function: Any
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        vars(self)["function"] = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)

@@ -60,11 +60,12 @@ def _with_addons(plain: type, entered: type) -> type:
 class _WithAddOns(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         vars(self)["mc2_has_run"] = False
-        out, bias = super().forward(*args, **kwargs)
+        out, *rest = super().forward(*args, **kwargs)
         if not self.mc2_has_run:
+            x = args[0] if args else kwargs.get("input_", next(iter(kwargs.values())))
             for addon in self._addons():
-                out = addon.bypassed(args[0] if args else kwargs["input_"], out)
-        return out, bias
+                out = addon.bypassed(x, out)
+        return out, *rest
 
     def _addons(self) -> Iterator[AddOn]:
         return filter(None, addons_of(self))

@@ -102,8 +102,8 @@ def usable_linears(model: Model, caller: str, output_layer_will_do: bool = True)
         )
     if names:
         raise Mc2ValueError(
-            f"{caller} works on Megatron's own column and row linears, and {min(names)} is another kind, such as "
-            "TransformerEngine's. Use --spec mc2.spec gpt_layer_spec, or --transformer-impl local."
+            f"{caller} works on the column and row linears of Megatron and TransformerEngine, and {min(names)} is "
+            "another kind. Use Megatron's default layer spec, or --transformer-impl local."
         )
     for slot, kind in {name.rpartition(".")[2]: kind for name, kind in unknown.items()}.items():
         warn_once(f"{caller} skips {slot} where it is a {kind}, which mc2 does not know.", each_stage=True)

@@ -40,6 +40,15 @@ class LayerCall(NamedTuple):
     inference: bool = False
 
 
+class LayerFacts(NamedTuple):
+    """What a host says of a layer, so that add-ons need not know how its package names things."""
+
+    input_size: int  # of the whole layer, before it is split
+    output_size: int
+    is_expert: bool
+    normalize: Callable[[Tensor], Tensor] | None = None  # what a norm + linear does before its matmul
+
+
 class LowRankUpdate(Protocol):
     def down(self, call: LayerCall, x: Tensor, recomputation: Recomputation | None, /) -> Tensor:
         """The product with the first factor. It travels with the base's transfer, as a side tensor."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mc2.autograd.loss import NO_WORD
 from mc2.core.patching import Feature
+from mc2.layers.hosts import facts
 from mc2.layers.model_layers import group_of
 
 _ENTROPY, _WHY = "cross_entropy:_VocabParallelCrossEntropy.apply", "smooths over the real words only"
@@ -23,7 +24,7 @@ class PaddingMask:
 
     def __call__(self, layer: Any, args: Any, result: Any) -> None:
         if isinstance(logits := result[0], Tensor):
-            first = 0 if logits.shape[-1] == layer.output_size else group_of(layer).rank() * logits.shape[-1]
+            first = 0 if logits.shape[-1] == facts(layer).output_size else group_of(layer).rank() * logits.shape[-1]
             # Autograd need not know, and would copy the logits' gradient: a softmax gives these columns none.
             logits.data[..., max(self.words - first, 0) :] = NO_WORD
 

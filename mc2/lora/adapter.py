@@ -25,7 +25,7 @@ from mc2.autograd.sums import sum_gradient
 from mc2.backends.grouped import Groups
 from mc2.core.errors import Mc2ValueError
 from mc2.layers.addons import AddOn, AddOnTensor, attach
-from mc2.layers.hosts import describe
+from mc2.layers.hosts import describe, facts
 from mc2.layers.model_layers import Linear, group_of, shard_of
 from mc2.layers.run import LayerCall, names_of
 from mc2.lora.options import Options
@@ -38,7 +38,8 @@ def split_dims(is_column: bool) -> dict[str, int | None]:
 
 
 def whole_shapes(linear: Linear, rank: int) -> dict[str, tuple[int, int]]:
-    return {"lora_A": (rank, linear.layer.input_size), "lora_B": (linear.layer.output_size, rank)}
+    whole = facts(linear.layer)
+    return {"lora_A": (rank, whole.input_size), "lora_B": (whole.output_size, rank)}
 
 
 class Adapter(AddOn):
@@ -49,7 +50,7 @@ class Adapter(AddOn):
         layer, shapes, dims = linear.layer, whole_shapes(linear, options.rank), split_dims(linear.is_column)
         # The whole factor is seeded by the layer's name, so that every rank and parallel layout starts the same.
         generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{seed}/{linear.name}".encode()))
-        bound = layer.input_size**-0.5
+        bound = facts(layer).input_size ** -0.5
         start = {
             "lora_A": torch.empty(shapes["lora_A"], device="cpu").uniform_(-bound, bound, generator=generator),
             "lora_B": torch.zeros(shapes["lora_B"], device="cpu"),
@@ -69,7 +70,7 @@ class Adapter(AddOn):
                 sequence_parallel=dim is None and _megatron_sums_replicas(describe(layer)),
                 allreduce=getattr(layer.weight, "allreduce", True),
             )
-            if layer.is_expert and group_of(layer).size() != layer.config.tensor_model_parallel_size:
+            if facts(layer).is_expert and group_of(layer).size() != layer.config.tensor_model_parallel_size:
                 vars(factor).update(_tags_in_an_experts_own_group(layer, is_split=dim is not None))
             layer.register_parameter(name, factor)
         self.tensors = [AddOnTensor(name, dim, name, linear.is_gated, is_stacked=False) for name, dim in dims.items()]
@@ -115,8 +116,8 @@ class Adapter(AddOn):
         """The update is computed beside the layer, and its side tensor gets a transfer of its own."""
         layer = self._linear.layer
         call = describe(layer)
-        if hasattr(layer, "layer_norm_weight"):
-            x = layer.normalize(x)
+        if normalize := facts(layer).normalize:
+            x = normalize(x)
         if not getattr(layer, "input_is_parallel", True):
             x = _across_features("scatter_to", x, layer)
         parallel = parallel_context(call.group)._replace(full_name=names_of(layer)[1])
@@ -167,7 +168,7 @@ def _replica_sees_part(call: LayerCall) -> bool:
 
 def _megatron_sums_replicas(call: LayerCall) -> bool:
     # finalize_model_grads sums tagged gradients only in a sequence-parallel job, and never over an expert's group.
-    return _replica_sees_part(call) and call.module.config.sequence_parallel and not call.module.is_expert
+    return _replica_sees_part(call) and call.module.config.sequence_parallel and not facts(call.module).is_expert
 
 
 def _tags_in_an_experts_own_group(layer: Any, is_split: bool) -> dict[str, bool]:

@@ -10,7 +10,7 @@ import torch
 
 from mc2.core.errors import Mc2RuntimeError
 from mc2.core.patching import Feature, Patch, around, namespaces_with, replace
-from mc2.layers.hosts import megatron, mindspeed, mindspeed_lora
+from mc2.layers.hosts import megatron, mindspeed, mindspeed_lora, transformer_engine
 from mc2.layers.hosts.megatron_rules import FROZEN, LAYERS, TRAINABLE
 
 # Where layers of other packages keep the function that they bound when they were built.
@@ -62,6 +62,7 @@ FEATURE = Feature(
         *megatron.PATCHES,
         *mindspeed.PATCHES,
         *mindspeed_lora.PATCHES,
+        *transformer_engine.PATCHES,
         *(
             _AlsoWhereBound(f"{LAYERS}:{name}", _FROM_ANY_CALLER, "leads other callers to mc2", everywhere=True)
             for name in (TRAINABLE, FROZEN)

@@ -45,7 +45,7 @@ class _Watch:
             return
         IN_THE_FIRST_STEP.undo()
         for name, layer, holder in self._bypassed():
-            self._unsaid.setdefault((type(layer).__name__, _advice(layer, holder)), []).append(name)
+            self._unsaid.setdefault((type(layer).__name__, _advice(holder)), []).append(name)
         reporting.find_bypassed = [name for names in self._unsaid.values() for name in names].copy
         self._ran.clear()
         state.reached = None
@@ -75,7 +75,7 @@ class _Watch:
         reaches_mc2 = any(host_of(inner) or hasattr(inner, "_linear_forward_impl") for inner in layer.modules())
         if hasattr(layer, "config") and not (has_no_transfer or reaches_mc2):
             problem = f"{type(layer).__name__} ({name}) is not one of Megatron's own linears, so it is not fused."
-            warn_once(problem + _advice(layer, parent), each_stage=True)
+            warn_once(problem + _advice(parent), each_stage=True)
 
     def note_called(self, module: Module, _: Any) -> None:
         if is_compiling():
@@ -111,13 +111,12 @@ class _Watch:
                     yield name or "the model itself", layer, callers.get(holder)
 
 
-def _advice(layer: Any, holder: Any) -> str:
+def _advice(holder: Any) -> str:
     """A sentence on how to have the layer fused, or nothing if no flag would help."""
     if flag := mindspeed.bypassing_flag(getattr(holder, "config", None)):
         return f" MindSpeed's {flag} runs them in code of its own."
-    is_engines = type(layer).__name__.startswith("TE") and "Grouped" not in type(layer).__name__
-    if is_engines and not mindspeed.is_loaded():
-        return " Add --spec mc2.spec gpt_layer_spec, or --transformer-impl local."
+    if type(holder).__name__.startswith("TEFusedMLP"):
+        return " TransformerEngine's --use-transformer-engine-op-fuser runs them in code of its own."
     return ""
 
 
@@ -126,6 +125,7 @@ def _is_parallel_linear(module: Any) -> bool:
         return False
     weight = module._parameters.get("weight")
     is_split = getattr(weight, "tensor_model_parallel", False) or "ParallelLinear" in type(module).__name__
+    is_split = is_split and vars(module).get("tp_size") != 1  # TransformerEngine tags a duplicated weight too
     return host_of(module) is not None or (is_split and weight is not None and weight.dim() == 2)
 
 

@@ -74,12 +74,11 @@ def test_a_script_keeps_its_arguments_folder_and_exit_status_and_its_child_stays
 def test_layers_that_bypass_megatrons_are_named(tmp_path):
     (tmp_path / "job.py").write_text(
         "import torch, megatron.core\n"
-        "class TERowParallelLinear(torch.nn.Module): config = None\n"
-        "torch.nn.Module().linear_fc2 = TERowParallelLinear()\n"
+        "class OtherRowLinear(torch.nn.Module): config = None\n"
+        "torch.nn.Module().linear_fc2 = OtherRowLinear()\n"
     )
     result = succeeded(run([*MC2, "run", "-m", "job", "--use-mc2"], path=[tmp_path]))
-    assert "TERowParallelLinear (linear_fc2) is not one of Megatron's own" in result.stderr
-    assert "--transformer-impl local" in result.stderr
+    assert "OtherRowLinear (linear_fc2) is not one of Megatron's own" in result.stderr
     assert "no layer was fused" not in result.stderr  # the script ran no model
 
 

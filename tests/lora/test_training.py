@@ -214,7 +214,7 @@ def test_bad_arguments_change_nothing():
     foreign = models.build()
     for linear in parallel_linears(foreign):
         foreign.set_submodule(linear.name, torch.nn.Linear(1, 1))
-    with pytest.raises(ValueError, match="linear_fc1 is another kind, such as TransformerEngine's"):
+    with pytest.raises(ValueError, match="linear_fc1 is another kind"):
         mc2.lora.inject(foreign)
     with pytest.raises(ValueError, match="meta device"):
         mc2.lora.inject(models.build().to("meta"))

@@ -94,18 +94,13 @@ def test_the_warning_about_sequence_parallelism_comes_once():
 
 @pytest.mark.megatron
 @on_ranks(1)
-def test_only_transformer_engines_layers_are_told_to_change_the_spec():
+def test_an_unknown_linear_is_named_unless_it_is_not_split():
     mc2.enable()
     with mock.patch.object(logger, "handle") as handle:
-        for name, base in (
-            ("LinearNoTP", torch.nn.Linear),
-            ("SharedExpertLinear", torch.nn.Identity),
-            ("TELinear", torch.nn.Identity),
-        ):
+        for name, base in (("LinearNoTP", torch.nn.Linear), ("SharedExpertLinear", torch.nn.Identity)):
             torch.nn.Module().linear_fc1 = type(name, (base,), {"config": None})(1, 1)
-    shared, engine = (call.args[0].getMessage() for call in handle.call_args_list)
+    (shared,) = (call.args[0].getMessage() for call in handle.call_args_list)
     assert shared == "SharedExpertLinear (linear_fc1) is not one of Megatron's own linears, so it is not fused."
-    assert engine.endswith("--transformer-impl local.")
 
 
 @pytest.mark.megatron

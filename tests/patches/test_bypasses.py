@@ -1,6 +1,5 @@
 """The warning about linears that a step used and mc2 never saw."""
 
-import sys
 from unittest import mock
 
 import pytest
@@ -65,15 +64,12 @@ def test_experts_and_an_output_layer_with_a_row_in_the_report_raise_no_alarm():
 
 @pytest.mark.megatron
 @on_ranks(4, cpu_only=True)
-def test_each_stage_speaks_once_and_mindspeed_is_never_told_to_change_the_spec():
+def test_each_stage_speaks_once():
     models.start(tp=2, pp=2)
-    for loaded in ({}, {"mindspeed.megatron_adaptor": sys}):
-        mc2.enable()
-        model = torch.nn.Sequential(type("TERowParallelLinear", (torch.nn.Linear,), {})(2, 2), torch.nn.Linear(2, 2))
-        with mock.patch.dict(sys.modules, loaded):
-            said = warnings_of(lambda model=model: model(torch.ones(2)), model)
-        assert [("--spec" in text) for text in said] == [not loaded] * (dist.get_rank() % 2 == 0)
-        mc2.disable()
+    mc2.enable()
+    model = torch.nn.Sequential(type("OtherRowParallelLinear", (torch.nn.Linear,), {})(2, 2), torch.nn.Linear(2, 2))
+    said = warnings_of(lambda: model(torch.ones(2)), model)
+    assert ["OtherRowParallelLinear" in text for text in said] == [True] * (dist.get_rank() % 2 == 0)
 
 
 @on_ranks(1, cpu_only=True)

@@ -55,7 +55,12 @@ def test_every_row_has_its_target_in_this_release():
         is_here = not package.startswith("mindspeed") and importlib.util.find_spec(package)
         if not (is_here and patch.is_for_this_release()):
             continue
-        module = importlib.import_module(patch.module)
+        try:
+            module = importlib.import_module(patch.module)
+        except ModuleNotFoundError as error:  # Megatron 0.12 has its wrappers only where TransformerEngine is installed
+            if error.name != "transformer_engine":
+                raise
+            continue
         if patch.when(module):
             patch.locate(module)
             found += 1

@@ -5,6 +5,7 @@ add-ons. The weights stay in the grouped parameters until one is replaced, and a
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from torch.nn import Module, ModuleList, Parameter
 from mc2.autograd.passes import LOCAL
 from mc2.core.errors import Mc2ValueError
 from mc2.layers.experts import grouped
+from mc2.layers.hosts import transformer_engine
 from mc2.layers.hosts.megatron_rules import group_in
-from mc2.layers.run import LayerCall
+from mc2.layers.run import LayerCall, LayerFacts
 
 AS_BEFORE = (
     "mc2 used to skip grouped experts. To do so again, add --no-mc2-grouped-experts or set grouped_experts=False"
@@ -25,6 +27,10 @@ AS_BEFORE = (
 
 def is_column(module: Any) -> bool | None:
     return module.bank_index == 0 if isinstance(module, ExpertLinear) else None
+
+
+def facts(layer: Any) -> LayerFacts:
+    return LayerFacts(layer.input_size, layer.output_size, is_expert=True)
 
 
 def describe(layer: Any) -> LayerCall:
@@ -140,6 +146,20 @@ def _holds_weight(linear: Module) -> bool:
     return "weight" in linear._parameters
 
 
+def _besides_the_weights(module: Any, experts: Any, entries: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """TransformerEngine's linears have a state of their own, which Megatron saves only together with their weights."""
+    banks = grouped.banks_of(module)
+    if not transformer_engine.is_grouped(banks[0].holder):
+        return {}
+    for bank, linear in zip(banks, grouped.LINEARS, strict=True):
+        bank.holder._parameters.update(zip(bank.names, (getattr(x, linear).weight for x in experts), strict=True))
+    try:
+        return {key: entry for key, entry in entries().items() if "._extra_state" in key}
+    finally:
+        for bank in banks:
+            bank.holder._parameters.clear()
+
+
 class _Entered(Module):
     local_experts: Any
 
@@ -153,8 +173,9 @@ class _Entered(Module):
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         experts: Any = self._modules.pop("local_experts", ())  # the package's own code would fail on them
         try:
+            theirs = functools.partial(super().sharded_state_dict, prefix, sharded_offsets, metadata)  # type: ignore[misc]
             is_handed_over = experts and _holds_weight(experts[0].linear_fc1)
-            entries = {} if is_handed_over else super().sharded_state_dict(prefix, sharded_offsets, metadata)  # type: ignore[misc]
+            entries = _besides_the_weights(self, experts, theirs) if is_handed_over else theirs()
         finally:
             if experts:
                 self.local_experts = experts

@@ -1,4 +1,4 @@
-"""Grouped-GEMM experts, of which mc2 can run a subset: Megatron's ``GroupedMLP``, and MindSpeed's TE classes."""
+"""Grouped-GEMM experts, of which mc2 can run a subset: Megatron's, TransformerEngine's (TE's) and MindSpeed's."""
 
 import functools
 import sys
@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mc2.autograd.grouped import FusedProduct, grouped_linear, unbind
+from mc2.autograd.grouped import FusedProduct, Totals, grouped_linear, unbind
 from mc2.autograd.precision import FP8
 from mc2.backends.grouped import Groups
 from mc2.core.config import current_settings
 from mc2.core.eight_bit import Operand
-from mc2.core.modules import call_as, copy_with
+from mc2.core.modules import AsModule, call_as, copy_with
 from mc2.core.origin import defining_module, replaced_by
 from mc2.layers import fp8_rules
 from mc2.layers.experts import moe_options
+from mc2.layers.hosts import transformer_engine
 from mc2.layers.run import addons_of
 
 # Other subclasses of GroupedMLP make transfers of their own, or hold further weights.
@@ -62,7 +63,10 @@ def refusal(module: Any) -> str | None:
     if name == _ONE_MODULE[1] and module.config.moe_apply_probs_on_input:
         return f"{name} ignores moe_apply_probs_on_input"
     for linear in (getattr(module, linear) for linear in LINEARS if name == "TEGroupedMLP"):
-        if not type(linear).__module__.startswith(_MINDSPEEDS_TE):
+        if transformer_engine.is_grouped(linear):
+            if reason := transformer_engine.grouped_refusal(linear):
+                return reason
+        elif not type(linear).__module__.startswith(_MINDSPEEDS_TE):
             return f"mc2 cannot run a part of the experts of {type(linear).__name__}"
     banks = banks_of(module)
     for holder in (bank.holder for bank in banks):
@@ -112,7 +116,7 @@ def _banks_of(module: Any) -> tuple[Bank, ...]:
             Bank(
                 linear,
                 ("weight",) if (is_stacked := "Performance" in type(linear).__name__) else _numbered(count),
-                (count, linear.input_size, linear.output_size),
+                (count, *_sizes(linear)),
                 is_stacked,
             )
             for linear in (module.linear_fc1, module.linear_fc2)
@@ -121,6 +125,13 @@ def _banks_of(module: Any) -> tuple[Bank, ...]:
         Bank(module, ("weight1",), (count, hidden, module.weight1.numel() // (count * hidden)), True),
         Bank(module, ("weight2",), (count, module.weight2.numel() // (count * hidden), hidden), True),
     )
+
+
+def _sizes(linear: Any) -> tuple[int, int]:
+    """Of this rank's part of an expert."""
+    if transformer_engine.is_grouped(linear):
+        return linear.in_features, linear.out_features
+    return linear.input_size, linear.output_size
 
 
 @functools.cache
@@ -154,7 +165,7 @@ class GroupedExperts:
         if self._banks[0].holder is module:
             return _forward(module, linears[0], linears[1], x, probs)
         replacements = {
-            name: functools.partial(call_as, getattr(module, name), linear)
+            name: AsModule(functools.partial(call_as, getattr(module, name), linear))
             for name, linear in zip(LINEARS, linears, strict=True)
         }
         counts = torch.tensor(groups.counts, device="cpu")
@@ -165,14 +176,13 @@ class GroupedExperts:
     ) -> tuple[Tensor, None]:
         if before:
             before(x)
-        matrices, main_grad, update = self._operands(index, x.dtype)
+        matrices, totals, update = self._operands(index, x.dtype)
         precision = FP8 if fp8_rules.casts(self._module) and all(map(torch.is_tensor, matrices)) else None
-        main_grad = None if main_grad is None else main_grad[chosen]
-        out = grouped_linear(x, matrices[chosen], groups, main_grad, fused, precision)
+        out = grouped_linear(x, matrices[chosen], groups, None if totals is None else totals[chosen], fused, precision)
         return out if update is None else out + update(x, chosen, groups), None
 
 
-def _operands(module: Any, index: int, dtype: torch.dtype) -> tuple[Sequence[Operand], Tensor | None, Any]:
+def _operands(module: Any, index: int, dtype: torch.dtype) -> tuple[Sequence[Operand], Totals, Any]:
     """For one of the two linears: each expert's ``[in, out]``, where to add their gradients, and any LoRA update."""
     bank, layers = banks_of(module)[index], [getattr(x, LINEARS[index]) for x in getattr(module, "local_experts", ())]
     for layer in layers:  # Megatron's DDP gathers a module's parameters in its pre-hook, and nothing else calls these
@@ -183,6 +193,9 @@ def _operands(module: Any, index: int, dtype: torch.dtype) -> tuple[Sequence[Ope
         precisions = [addons_of(layer).precision for layer in layers]
         return [(p.stored() if p else x.weight).t() for x, p in zip(layers, precisions, strict=True)], None, update
     weights = [getattr(bank.holder, name) for name in bank.names]
+    if transformer_engine.shares_main_grad(bank.holder, weights):
+        shape = (1, bank.shape[2], bank.shape[1])
+        return [unbind(weight, shape, True)[0].t() for weight in weights], weights, update
     if not bank.is_stacked:
         return [weight.t() for weight in weights], None, update
     accumulates = getattr(module.config, "gemm_gradient_accumulation_fusion", False)

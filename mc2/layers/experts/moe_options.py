@@ -43,7 +43,7 @@ _KNOWN = re.compile("|".join(f"{_UNDERSTOOD} {_SAME_RESULT} {_NO_EFFECT}".split(
 
 # These act inside the experts' own matmuls, which mc2's would replace.
 _IN_THE_EXPERTS = dict.fromkeys(
-    ("fp8", "fp4", "qat_scheme", "delay_wgrad_compute"), "changes how the experts are computed"
+    ("fp8", "fp4", "quant_recipe", "qat_scheme", "delay_wgrad_compute"), "changes how the experts are computed"
 )
 _IN_THE_LAYER = {
     name: effect

@@ -22,7 +22,16 @@ from mc2.core.origin import unwrapped
 from mc2.core.patching import Patch
 from mc2.layers import fp8_rules
 from mc2.layers.hosts import megatron_rules as rules
-from mc2.layers.run import LayerCall, NothingToHide, addons_of, is_plain, is_running, may_have_precision, run
+from mc2.layers.run import (
+    LayerCall,
+    LayerFacts,
+    NothingToHide,
+    addons_of,
+    is_plain,
+    is_running,
+    may_have_precision,
+    run,
+)
 from mc2.ops.fallback import with_later_transfer
 
 _MATMUL = "_forward_impl"
@@ -34,6 +43,11 @@ def is_column(module: Any) -> bool | None:
     if rules.LAYERS in sys.modules and isinstance(module, rules.classes()):
         return isinstance(module, rules.classes()[0])
     return None
+
+
+def facts(layer: Any) -> LayerFacts:
+    normalize = (lambda x: layer.normalize(x)) if hasattr(layer, "layer_norm_weight") else None  # as in mc2's spec
+    return LayerFacts(layer.input_size, layer.output_size, layer.is_expert, normalize)
 
 
 def describe(layer: Any) -> LayerCall:

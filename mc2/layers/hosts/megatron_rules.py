@@ -21,6 +21,7 @@ TRAINABLE, FROZEN = "linear_with_grad_accumulation_and_async_allreduce", "linear
 
 ONE_RANK = "the tensor-parallel size is 1, so a linear has no transfer"
 _NO_TRANSFER_HERE = "the layer's caller makes the transfer, or sequence parallelism is switched off on it"
+OF_AN_EXPERT = NothingToHide("an expert's transfers are made by its MoE layer")
 ALREADY_HIDDEN = NothingToHide(
     "without --sequence-parallel, Megatron already hides this all-reduce behind the weight gradient"
 )
@@ -78,7 +79,7 @@ def why_local(layer: Any, group: ProcessGroup | None, is_refused_row: bool) -> s
 
 def _why_local(layer: Any, group: ProcessGroup | None, is_refused_row: bool) -> str:
     if layer is not None and layer.is_expert:
-        return "an expert's transfers are made by its MoE layer"
+        return OF_AN_EXPERT
     if group is None or group.size() == 1:
         jobs_group = group_in({})
         return ONE_RANK if jobs_group is None or jobs_group.size() == 1 else "the layer's own group has one rank"
@@ -130,7 +131,7 @@ def row_refusal(layer: Any, forward: Any, group: ProcessGroup, weight: Tensor, b
     if names is None or not _is_megatrons(None if TRAINABLE in names else layer._forward_impl):
         return REPLACED
     for name in names - _KNOWN_TO_ROW:
-        if _is_set(getattr(layer, name, None)) or _is_set(getattr(config, name, None)):
+        if is_set(getattr(layer, name, None)) or is_set(getattr(config, name, None)):
             return in_use(name)
     return operand_refusal(weight, None if own["skip_bias_add"] else bias)
 
@@ -193,6 +194,11 @@ def in_use(option: str) -> str:
 
 
 def operand_refusal(weight: Tensor, bias: Tensor | None) -> str | None:
+    return tensor_refusal(weight, bias) or _why_patched()
+
+
+def tensor_refusal(weight: Tensor, bias: Tensor | None) -> str | None:
+    """It holds for any package's linear."""
     if type(weight) not in _PLAIN_TENSORS or hasattr(weight, "__fsdp_param__"):
         return "the weight is managed by Megatron-FSDP or is a tensor subclass"
     if bias is not None and bias.dtype != weight.dtype and weight.itemsize > 1:
@@ -200,7 +206,7 @@ def operand_refusal(weight: Tensor, bias: Tensor | None) -> str | None:
     invariant = sys.modules.get("megatron.core.transformer.custom_layers.batch_invariant_kernels")
     if invariant is not None and invariant.is_batch_invariant_mode_enabled():
         return "batch-invariant mode is on"
-    return _why_patched()
+    return None
 
 
 def _why_patched() -> str | None:
@@ -222,7 +228,7 @@ def _why_changed(row_class: type, *skipped: Any) -> str | None:
     return None
 
 
-def _is_set(value: Any) -> bool:
+def is_set(value: Any) -> bool:
     return isinstance(value, Tensor) or bool(value)
 
 

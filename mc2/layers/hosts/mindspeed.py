@@ -19,7 +19,7 @@ from mc2.core.origin import defining_module, unwrapped
 from mc2.core.patching import Patch, put
 from mc2.layers.hosts import megatron
 from mc2.layers.hosts import megatron_rules as rules
-from mc2.layers.run import LayerCall, addons_of, is_plain, is_running, run
+from mc2.layers.run import LayerCall, LayerFacts, addons_of, is_plain, is_running, run
 
 _LINEARS = "mindspeed.te.pytorch.module.linear"
 _NORM_LINEARS = "mindspeed.te.pytorch.module.layernorm_column_parallel_linear"
@@ -36,6 +36,11 @@ _DROPS_BIAS = "MindSpeed's TEColumnParallelLinear leaves its bias out under sequ
 def is_column(module: Any) -> bool | None:
     own = _own_class(type(module))  # type: ignore[arg-type]
     return None if own is None else own.__name__ != _ROW
+
+
+def facts(layer: Any) -> LayerFacts:
+    normalize = functools.partial(_normalize, layer) if hasattr(layer, "layer_norm_weight") else None
+    return LayerFacts(layer.input_size, layer.output_size, layer.is_expert, normalize)
 
 
 def describe(layer: Any) -> LayerCall:
@@ -152,6 +157,5 @@ def _patches(module: str, name: str) -> list[Patch]:
 
 _IN_A_NORM_LINEAR: dict[str, Any] = {
     _MATMUL: property(_matmul, lambda layer, value: vars(layer).update({_MATMUL: value})),
-    "normalize": _normalize,
 }
 PATCHES = [patch for module, names in _CLASSES.items() for name in names for patch in _patches(module, name)]
