@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from mc2.autograd.first_order import Gradients, first_order_only
 from mc2.bench.shapes import Model
 
 _VOCABULARY_MULTIPLE = 128  # the default of Megatron's --make-vocab-size-divisible-by
@@ -21,7 +22,8 @@ class _NoAttention(torch.autograd.Function):
         return qkv.new_empty(*qkv.shape[:-1], width)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         return grad.new_empty(ctx.shape), None
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mc2
@@ -18,6 +19,7 @@ from tests.support import fake_npu, models
 from tests.support.pool import on_ranks
 
 NAMED = {check.name: check for check in CHECKS}
+WITH_TRANSFERS = [check.name for check in CHECKS if check.operations]
 
 
 def verdict(name, in_pieces=False, dtype=torch.float32, hidden=64):
@@ -50,7 +52,7 @@ class WrongPiece(TorchDispatchMode):
 @pytest.mark.megatron
 @on_ranks(2, cpu_only=True)
 def test_every_check_finds_one_wrong_row_of_a_piece_on_one_rank():
-    for name in NAMED:
+    for name in WITH_TRANSFERS:
         with WrongPiece(1.1, lookups=name == "embedding"):
             found = verdict(name, in_pieces=True)
         assert (name, found.result, found.why[:8]) == (name, "FAILED", "mismatch"), name
@@ -88,10 +90,20 @@ def test_each_result_of_the_embedding_and_the_fused_loss_is_compared(dtype):
 
 @on_ranks(2, cpu_only=True)
 def test_operators_that_swap_two_ranks_rows_are_found():
-    for name in [name for name in NAMED if NAMED[name].needs_operators and name != "all-reduce"]:
+    for name in [name for name in WITH_TRANSFERS if NAMED[name].needs_operators and name != "all-reduce"]:
         with fake_npu.installed(fake_npu.ASCEND_950 if name == "fp8" else fake_npu.A2, fault="swap"):
             found = on_the_operators(name)
         assert (name, found.result, found.why[:8], found.path[:6]) == (name, "FAILED", "mismatch", "ascend")
+
+
+@on_ranks(2, cpu_only=True)
+def test_an_attention_kernel_that_ignores_the_scale_is_found():
+    def unscaled(*args, scale, stock=F.scaled_dot_product_attention, **options):
+        return stock(*args, **options)
+
+    assert verdict("attention").result == "ok"
+    with mock.patch.object(F, "scaled_dot_product_attention", unscaled):
+        assert verdict("attention").result == "FAILED"
 
 
 @on_ranks(2, cpu_only=True)
