@@ -236,14 +236,17 @@ def test_the_aiv_mode_of_one_rank_keeps_every_rank_to_one_communicator_at_a_time
 
 @on_ranks(2, cpu_only=True)
 def test_a_shared_experts_operators_never_meet_a_dispatch_on_their_own_communicator():
+    from megatron.core import parallel_state
+
     models.start(tp=2, ep=2)
     sizes = {"hidden_size": 256, "moe_shared_expert_intermediate_size": 512}
-    layer = moe.layer_of(moe.build("sequential", torch.bfloat16, **sizes))
-    layer.token_dispatcher.ep_group = group_in({})  # as a job may, which makes its own groups
-    stock = moe.results(layer, x := moe.tokens(layer))
-    mc2.enable(backend="ascend", schedule="collective", chunks=2)
-    with fake_npu.installed(A2) as fake:
-        assert_agree(moe.results(layer, x), stock, tolerance=2e-2)
+    # As in a job that makes its own groups, one serves for both.
+    with mock.patch.object(parallel_state, "_EXPERT_MODEL_PARALLEL_GROUP", group_in({})):
+        layer = moe.layer_of(moe.build("sequential", torch.bfloat16, **sizes))
+        stock = moe.results(layer, x := moe.tokens(layer))
+        mc2.enable(backend="ascend", schedule="collective", chunks=2)
+        with fake_npu.installed(A2) as fake:
+            assert_agree(moe.results(layer, x), stock, tolerance=2e-2)
     assert fake.calls and not any(fake.transfers_beside)
 
 

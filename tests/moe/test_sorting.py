@@ -81,10 +81,11 @@ def test_a_router_in_fp32_gets_its_gradient_though_the_16_bit_tokens_need_none()
 def test_outside_the_operators_limits_a_rank_indexes_and_says_why(case):
     models.start(tp=1, ep=2)
     layer = moe.layer_of(moe.build(moe_router_dtype="fp64" if case == "fp64" else None))
-    if case == "a token with no expert" and dist.get_rank() == 0:
-        kept = torch.arange(24)[:, None] > 0
-        layer.router.register_forward_hook(lambda _, __, routes: (routes[0] * kept, routes[1] & kept))
+    kept = torch.arange(24)[:, None] >= (case == "a token with no expert" and dist.get_rank() == 0)
+    # Stock counts on top-k rows for each token, so there the token only loses its probabilities.
+    layer.router.register_forward_hook(lambda _, __, routes: (routes[0] * kept, routes[1]))
     stock = stock_results(layer, x := moe.tokens(layer))
+    layer.router.register_forward_hook(lambda _, __, routes: (routes[0], routes[1] & kept))
     mc2.enable(backend="ascend", schedule="collective", chunks=2)
     soc = fake_npu.FIRST_910 if case == "the first 910" else fake_npu.A2
     with moe.sorting_kernels(layer, soc=soc) as fake, mock.patch.object(sorting, "warn_once") as warn:
