@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import inspect
+import sys
 from unittest import mock
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import mc2
-from tests.support import models
+from mc2.layers import logits as left_out
+from tests.support import fake_mindspeed, models
 from tests.support.pool import device, on_ranks
 
 pytestmark = pytest.mark.megatron
@@ -64,6 +66,105 @@ def test_it_trains_as_stock_under_megatrons_ddp(pp, tied):
     mc2.enable(fused_loss=True)
     models.assert_agree(train(gradient_accumulation_fusion=True), stock, 1e-4)
     assert verdicts() == ({"fused"} if pp == 1 or dist.get_rank() >= 2 else set())
+
+
+def mtp_metrics():
+    """What Megatron would log of the heads since the last call."""
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+
+    tracker = dict(MTPLossLoggingHelper.tracker)
+    MTPLossLoggingHelper.tracker.clear()
+    return {name: value for name, value in tracker.items() if torch.is_tensor(value)}
+
+
+def has_option(name):
+    from megatron.core.transformer import TransformerConfig
+
+    return name in TransformerConfig.__dataclass_fields__
+
+
+@on_ranks(2)
+def test_each_head_of_multi_token_prediction_is_fused():
+    models.start()
+    variants = [{}, {"calculate_per_token_loss": True}, {"mtp_detach_heads": True}, {"mtp_loss_early_backward": True}]
+    variants += [{"use_mup": True, "mup_output_mult": 0.3}]
+    # A new model with tied weights predicts its input, so these tokens give Megatron some to count as accepted.
+    batch = models.tokens()
+    batch[0] = batch[0, 0]
+    for tied, options in [(False, {}), *((True, options) for options in variants if all(map(has_option, options)))]:
+        model = models.build("gpt" if tied else "llama", num_layers=1, mtp_num_layers=2)
+        vars(model.config).update(options)
+        stock = {**models.gradients(model, batch), **mtp_metrics()}
+        mc2.enable(fused_loss=True, check=1)
+        with mock.patch.object(left_out, "cross_entropy", wraps=left_out.cross_entropy) as fused:
+            models.assert_agree({**models.gradients(model, batch), **mtp_metrics()}, stock, 2e-5)
+        assert (verdicts(), fused.call_count) == ({"fused"}, 3), options
+        mc2.disable()
+
+
+@on_ranks(2)
+def test_the_heads_add_to_one_main_grad_under_megatrons_ddp():
+    models.start()
+
+    def train(**options):
+        model = models.build("gpt", num_layers=1, mtp_num_layers=1, **options)
+        return models.Trainer(model, overlap=True, distributed_optimizer=True).run(range(2))
+
+    stock = train()
+    mc2.enable(fused_loss=True)
+    models.assert_agree(train(gradient_accumulation_fusion=True), stock, 1e-4)
+    assert verdicts() == {"fused"}
+    mtp_metrics()
+
+
+@on_ranks(2)
+def test_it_falls_back_where_multi_token_prediction_reads_the_logits():
+    from megatron.core.models.gpt import gpt_model
+
+    def wrapping(owner, name):
+        stock = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *args, **kwargs: stock(*args, **kwargs))
+
+    models.start()
+    model, batch, changes = models.build("gpt", num_layers=1, mtp_num_layers=1), models.tokens(), []
+    if not hasattr(model, "_postprocess"):
+        changes += [("is replaced by", wrapping(model.mtp, "forward"))]
+    if hasattr(gpt_model, "process_mtp_loss"):
+        changes += [("is replaced by", wrapping(gpt_model, "process_mtp_loss"))]
+    if has_option("mtp_kl_loss_weight"):
+        changes += [("mtp_kl_loss_weight", mock.patch.object(model.config, "mtp_kl_loss_weight", 0.5))]
+    if "return_argmax" not in inspect.signature(model.compute_language_model_loss).parameters:
+        mtp = sys.modules[type(model.mtp).__module__]
+        changes += [("accepted tokens", mock.patch.object(mtp, "_compute_mtp_acceptance_counts", create=True))]
+    for reason, change in changes:
+        with change:
+            stock = models.gradients(model, batch)
+            mc2.enable(fused_loss=True)
+            models.assert_agree(models.gradients(model, batch), stock)
+            assert [reason in verdict for verdict in verdicts()] == [True], reason
+            mc2.disable()
+    mtp_metrics()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("sequence_parallel", [True, False])
+def test_mindspeed_llms_model_has_its_scale_cap_and_shift_honoured(sequence_parallel):
+    models.start()
+    batch = models.tokens()
+    batch[0, -1] = -100
+    everything = {"output_multiplier_scale": 3.0, "output_logit_softcapping": 1.5, "is_instruction_dataset": True}
+    with fake_mindspeed.installed():
+        from mindspeed_llm.core.models.gpt.gpt_model import GPTModel
+
+        model = models.build("llama", num_layers=1, sequence_parallel=sequence_parallel)
+        model.__class__ = GPTModel
+        for options in (*({name: value} for name, value in everything.items()), everything, {"in_chunks": True}):
+            with mock.patch.multiple(model, **options):
+                stock = models.gradients(model, batch)
+                mc2.enable(fused_loss=True, check=1)
+                models.assert_agree(models.gradients(model, batch), stock)
+                assert verdicts() == {"the model has a loss of its own" if "in_chunks" in options else "fused"}
+                mc2.disable()
 
 
 @on_ranks(2)
@@ -133,7 +234,7 @@ def test_it_falls_back_wherever_the_logits_are_wanted_or_changed():
     if torch.__version__ >= "2.7":  # on 2.6, stock Megatron's own loss fails under this hook
         changes += [("hook", lambda model: model.output_layer.register_full_backward_hook(lambda *args: None))]
     if hasattr(GPTModel, "_scale_logits"):
-        changes += [("MuP", lambda model: vars(model.config).update(use_mup=True, mup_output_mult=0.5))]
+        changes += [("scales its logits", lambda model: setattr(model, "_scale_logits", torch.sin))]
         changes += [("logged", observe)]
     models.start()
     batch = models.tokens()

@@ -100,11 +100,12 @@ def build(family="gpt", seed=0, spec=None, tied=False, **options):
         model = _t5(settings)
     else:
         from megatron.core.models.gpt import GPTModel
-        from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+        from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
 
+        spec = spec or get_gpt_layer_local_spec(settings.num_moe_experts, normalization=settings.normalization)
         model = GPTModel(
             settings,
-            spec or get_gpt_layer_local_spec(settings.num_moe_experts, normalization=settings.normalization),
+            spec,
             VOCABULARY,
             LENGTH,
             pre_process=parallel_state.is_pipeline_first_stage(),
@@ -112,6 +113,7 @@ def build(family="gpt", seed=0, spec=None, tied=False, **options):
             position_embedding_type="rope" if family == "llama" else "learned_absolute",
             share_embeddings_and_output_weights=tied
             or (family == "gpt" and settings.pipeline_model_parallel_size == 1),
+            mtp_block_spec=get_gpt_mtp_block_spec(settings, spec, False) if settings.mtp_num_layers else None,
         )
     for name, parameter in model.named_parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
