@@ -1,6 +1,7 @@
 """Launching the real MindSpeed and MindSpeed-LLM on the fake NPU, from checkouts that the environment names."""
 
 import re
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,11 @@ LLM_LORA = """
 --transformer-impl local --no-gradient-accumulation-fusion --lora-fusion --lora-r 8 --lora-alpha 16
 --lora-target-modules linear_qkv linear_proj linear_fc1 linear_fc2
 """
+# What shrinks any of MindSpeed-LLM's pretraining scripts. Their learning rates would move nothing in five steps.
+SHRUNK = """
+--tensor-model-parallel-size 2 --hidden-size 512 --ffn-hidden-size 512 --num-attention-heads 8 --seq-length 64
+--padded-vocab-size 512 --train-iters 5 --lr 1e-3 --num-workers 0
+"""
 # What MindSpeed tells its users to add to Megatron-LM's script.
 WITH_ADAPTOR = """
 import runpy, torch
@@ -45,9 +51,9 @@ class Job(NamedTuple):
     printed: str
 
 
-def launch(checkouts, script, *flags, world=2):
+def launch(checkouts, script, *flags, world=2, model=MODEL):
     """``mc2 run`` if one of mc2's flags is given, and plain Python otherwise."""
-    words = " ".join(map(str, (MODEL, *flags))).split()
+    words = " ".join(map(str, (model, *flags))).split()
     runner = [*MC2, "run"] if any("mc2" in word for word in words if word.startswith("--")) else [sys.executable]
     with mock.patch.dict("os.environ", fake_npu.ENVIRONMENT, CUDA_DEVICE_MAX_CONNECTIONS="1"):
         results = run_as_ranks(world, [*runner, script, *words], path=[fake_npu.PATH, *checkouts])
@@ -65,23 +71,49 @@ def with_adaptor(script, folder):
     return path
 
 
+def flags_of(example, without=""):
+    """What one of MindSpeed-LLM's example scripts gives to pretrain_gpt.py, but for its checkpoints."""
+    text = re.sub(r'"your [^"]*"', "unset", example.read_text())
+    only_prints = 'torchrun() { echo "$@"; }; python() { echo "$@"; }; tee() { cat; }\n'
+    command = subprocess.run(["bash", "-c", only_prints + text], capture_output=True, text=True, check=True).stdout
+    flags = re.split(r" (?=--)", command.partition("pretrain_gpt.py ")[2].strip())
+    return " ".join(flag for flag in flags if flag.split()[0] not in ("--load", "--save", *without.split()))
+
+
+def pretraining_data(folder):
+    """Documents that are shorter than a sequence, so that --reset-attention-mask has several to keep apart."""
+    _write(f"{folder}/text", [torch.cat([sample, torch.tensor([1])]) for sample in _samples(256)])
+    return f"--data-path {folder}/text {_tokenizer(folder)}"
+
+
 def instruction_data(folder):
-    """Write a tokenizer of 512 words and 64 random samples, and return the flags that give them to posttrain_gpt.py."""
-    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+    """The flags that give 64 random samples to posttrain_gpt.py."""
+    for field in ("input_ids", "attention_mask", "labels"):
+        samples = [torch.ones_like(sample) if field == "attention_mask" else sample for sample in _samples(64)]
+        _write(f"{folder}/data_packed_{field}_document", samples)
+    data = f"--data-path {folder}/data --split 100,0,0"
+    return f"--stage sft --is-instruction-dataset --no-pad-to-seq-lengths {data} {_tokenizer(folder)}"
+
+
+def _tokenizer(folder):
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(512)}, unk_token="w0"))
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1").save_pretrained(folder)
+    return f"--tokenizer-type PretrainedFromHF --tokenizer-name-or-path {folder}"
+
+
+def _samples(count):
     generator = torch.Generator().manual_seed(0)
-    samples = [torch.randint(2, 64, (9 + i % 23,), generator=generator) for i in range(64)]
-    for field in ("input_ids", "attention_mask", "labels"):
-        builder = IndexedDatasetBuilder(f"{folder}/data_packed_{field}_document.bin")
-        for sample in samples:
-            builder.add_item(torch.ones_like(sample) if field == "attention_mask" else sample)
-            builder.end_document()
-        builder.finalize(f"{folder}/data_packed_{field}_document.idx")
-    return (
-        f"--stage sft --is-instruction-dataset --no-pad-to-seq-lengths --data-path {folder}/data --split 100,0,0 "
-        f"--tokenizer-type PretrainedFromHF --tokenizer-name-or-path {folder}"
-    )
+    return [torch.randint(2, 64, (9 + i % 23,), generator=generator) for i in range(count)]
+
+
+def _write(prefix, samples):
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(f"{prefix}.bin")
+    for sample in samples:
+        builder.add_item(sample)
+        builder.end_document()
+    builder.finalize(f"{prefix}.idx")

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from mc2.core import collectives
 from tests.support import fake_npu
+from tests.support.npu.torch_npu._rules import place
+from tests.support.npu.torch_npu._statistics import histc
 from tests.support.pool import on_ranks
 
 
@@ -55,3 +57,14 @@ def test_an_operator_runs_only_beside_collectives_of_other_communicators_and_nev
             dist.all_reduce(torch.ones(2))  # nor does a collective
         work.wait()
     assert fake.transfers_beside == [1]
+
+
+def test_histc_counts_integers_on_the_npu_alone_and_refuses_bfloat16():
+    experts = torch.tensor([0, 3, 3, 1, 9], dtype=torch.int32)
+    counts = histc(experts, 4, 0, 4)
+    assert (counts.tolist(), counts.dtype) == ([1, 1, 0, 2], torch.int32)
+    for bad in ((experts.bfloat16(), 4, 0, 4), (experts, 0, 0, 4), (experts, 4, 4, 0)):
+        with pytest.raises(fake_npu.Refused, match="histc"):
+            histc(*bad)
+    with pytest.raises(RuntimeError, match="not implemented"):
+        histc(place(experts, on_cpu=True), 4, 0, 4)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import npu
 from ._rules import is_on_cpu, place
+from ._statistics import histc
 
 _FACTORIES = "tensor as_tensor empty zeros ones full arange linspace eye rand randn randint randperm"
 _FROM_BUFFERS = "from_numpy frombuffer"
@@ -128,6 +129,7 @@ def install():
     torch.Tensor.cpu = lambda self: self.to("cpu")
     torch.Tensor.npu = lambda self, *args, **kwargs: self.to("npu")
     torch.Tensor.is_npu = property(lambda self: self.is_cpu and not is_on_cpu(self))
+    torch.histc = torch.Tensor.histc = histc
     torch.Tensor.pin_memory = lambda self, *args: self
     torch.Tensor.record_stream = lambda self, stream: None
     torch.nn.Module.npu = lambda self, device=None: self.to("npu")

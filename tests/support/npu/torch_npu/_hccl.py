@@ -21,8 +21,9 @@ in_flight = {}
 
 
 class _Work:
-    def __init__(self, work, group):
+    def __init__(self, work, group, arguments):
         self._work, in_flight[self] = work, group
+        self.addresses = {x.untyped_storage().data_ptr() for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)}
 
     def wait(self, *args, **kwargs):
         in_flight.pop(self, None)
@@ -78,10 +79,16 @@ def _checked(method, name, dtypes, is_hccl):
                 alone = argument[0] if isinstance(argument, list) and len(argument) == 1 else argument
                 if isinstance(alone, torch.Tensor):
                     require(alone.is_contiguous(), f"HCCL {name}: tensors must be contiguous")
-            return _Work(method(group, *args, **kwargs), group)
+            return _Work(method(group, *args, **kwargs), group, (args, kwargs))
         return method(group, *args, **kwargs)
 
     return call
+
+
+def _resize(storage, size, _real=torch.UntypedStorage.resize_):
+    """The allocator keeps memory until HCCL is done with it, and MindSpeed frees some before that."""
+    is_in_use = size == 0 and any(storage.data_ptr() in work.addresses for work in list(in_flight))
+    return storage if is_in_use else _real(storage, size)
 
 
 def install(soc):
@@ -102,4 +109,5 @@ def install(soc):
             return _real(group, opts=opts)
 
         dist.ProcessGroup.barrier = barrier
+    torch.UntypedStorage.resize_ = _resize
     dist.is_hccl_available = lambda: True
