@@ -14,10 +14,10 @@ from mc2.lora import copies
 from . import attention
 from .device import cpu, meta, npu, without_apex, without_cuda
 from .finetune import flags, loading, lora, model, saving
-from .fusion import accumulation, embedding, linears, loss, moe
+from .fusion import accumulation, embedding, fb_overlap, linears, loss, moe, repatching
 from .monitor import bypasses, step_meter
 
-ON_ENABLE_FOR_GOOD = (accumulation.KERNELS, loading.SHARDED)
+ON_ENABLE_FOR_GOOD = (accumulation.KERNELS, loading.SHARDED, repatching.FEATURE, fb_overlap.FEATURE)
 UNTIL_DISABLE = (
     *(linears.FEATURE, embedding.FEATURE, loss.FEATURE, moe.FEATURE, accumulation.FEATURE, fp8_rules.FEATURE),
     *(training_steps.FEATURE, bypasses.FEATURE),

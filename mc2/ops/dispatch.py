@@ -12,6 +12,7 @@ from weakref import ref
 
 import numpy as np
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mc2.backends import TRANSFERS, matmul, pipelined, reference, schedules
 from mc2.backends.ascend import beside, limits, moe_operators, operators
@@ -76,6 +77,13 @@ def choose(
     if refusal := schedules.refusal(call):
         return REFERENCE, refusal
     return pipelined_plan(call, settings), reason
+
+
+def give_up_operators(group: ProcessGroup, reason: str) -> None:
+    """From now on. Every rank of the group must call it between the same two transfers."""
+    if group not in limits.given_up:
+        limits.given_up[group] = reason
+        _decided_before.clear()
 
 
 def decide(call: SharedCall, parallel: ParallelContext, trial: Callable[[BackendPlan], Any] | None = None) -> Decision:

@@ -13,7 +13,8 @@ import torch
 
 import mc2
 from mc2.patches import mindspeed
-from tests.support import models
+from mc2.patches.fusion import fb_overlap, repatching
+from tests.support import fake_npu, models
 from tests.support.layers import TRAINABLE, assert_as_stock, layer_of
 from tests.support.pool import on_ranks
 from tests.support.unsharded import Case
@@ -39,6 +40,29 @@ def wrap(function):
     def wrapper(*args):
         return function(*args)
     return wrapper
+"""
+SHARED_EXPERT = """
+import torch
+
+class SharedExpertMLPFbOverlap:
+    def pre_forward_comm(self, x, group):
+        return torch.distributed.all_reduce(x, group=group, async_op=True)
+
+    pre_backward_comm = pre_forward_comm
+"""
+PATCH_MANAGER = """
+from megatron.core.tensor_parallel import RowParallelLinear
+original = RowParallelLinear.forward
+
+class MindSpeedPatchesManager:
+    @staticmethod
+    def apply_patches():
+        global found
+        found, RowParallelLinear.forward = RowParallelLinear.forward, original
+
+    @staticmethod
+    def remove_patches():
+        RowParallelLinear.forward = original
 """
 FB_OVERLAP = "mindspeed.core.transformer.moe.moe_feature.fb_overlap.modules"
 
@@ -114,7 +138,7 @@ def test_another_patch_is_worked_beside_or_given_its_layers(home, falls_back, re
 
     group, function = models.start(), layers.LinearWithGradAccumulationAndAsyncCommunication
     theirs = type("Theirs", (layers.RowParallelLinear,), {"__module__": home})
-    with module_of(home, WRAPPER) as module:
+    with module_of(home, WRAPPER + SHARED_EXPERT) as module:
         if home.endswith("adaptor"):
             patch = mock.patch.object(layers, "RowParallelLinear", theirs)
         elif home.endswith("shared_experts"):
@@ -163,6 +187,56 @@ def test_saved_tensors_may_be_swapped_out():
     found |= {name: p.main_grad for name, p in model.named_parameters() if hasattr(p, "main_grad")}
     models.assert_agree(found, expected)
     assert mc2.report().fused_calls and saved
+
+
+@pytest.mark.megatron
+@on_ranks(2)
+def test_our_patches_stay_on_top_when_mindspeed_patches_later():
+    from megatron.core.tensor_parallel import RowParallelLinear
+
+    models.start()
+    model, original = models.build(num_layers=1), RowParallelLinear.forward
+
+    def fused_calls():
+        mc2.report(reset=True)
+        models.token_losses(model, models.tokens())
+        return mc2.report().fused_calls
+
+    mc2.enable()
+    expected = fused_calls()
+    mc2.disable()
+    repatching.FEATURE.undo()
+    with module_of("mindspeed.patch_utils", PATCH_MANAGER) as module:
+        mc2.enable()
+        try:
+            module.MindSpeedPatchesManager.apply_patches()
+            assert (module.found, fused_calls()) == (original, expected)
+        finally:
+            module.MindSpeedPatchesManager.remove_patches()
+        assert fused_calls() == expected
+        mc2.disable()
+    assert RowParallelLinear.forward is original
+
+
+@pytest.mark.megatron
+@on_ranks(2, cpu_only=True)
+@pytest.mark.parametrize("start", ["pre_forward_comm", "pre_backward_comm"])
+def test_no_operator_shares_a_communicator_with_the_shared_expert_of_fb_overlap(start):
+    group = models.start()
+    model, batch = models.build(num_layers=1, hidden_size=512, params_dtype=torch.bfloat16), models.tokens()
+
+    def backends():
+        mc2.report(reset=True)
+        models.token_losses(model, batch)
+        return {entry.path.split()[0] for entry in mc2.report() if "matmul" in entry.operation}
+
+    fb_overlap.FEATURE.undo()
+    with fake_npu.installed(), module_of(f"{FB_OVERLAP}.shared_experts", SHARED_EXPERT) as module:
+        mc2.enable(backend="ascend")
+        assert backends() == {"ascend"}
+        transfer = getattr(module.SharedExpertMLPFbOverlap(), start)(torch.ones(1), group)
+        assert backends() == {"pipelined"} and "--moe-fb-overlap keeps" in str(mc2.report())
+        transfer.wait()
 
 
 @pytest.mark.parametrize("flag", ["--unaligned-linear", "--moe-fb-overlap"])

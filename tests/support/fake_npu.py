@@ -47,6 +47,7 @@ def installed(soc=A2, fault=None, takes_int8=True):
     finally:
         for of_each_group in (limits.agreements, moe_operators._machines, dispatch._decided_before, _hccl.in_flight):
             of_each_group.clear()
+        limits.given_up.clear()
         limits.vendor.cache_clear()
         del sys.modules["torch_npu"]
         if before:

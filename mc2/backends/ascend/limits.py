@@ -60,11 +60,13 @@ class Agreement:
 
 
 agreements: weakref.WeakKeyDictionary[ProcessGroup, Agreement] = weakref.WeakKeyDictionary()
+given_up: weakref.WeakKeyDictionary[ProcessGroup, str] = weakref.WeakKeyDictionary()
+"""The groups on which another package's collectives may be in flight at any time, each with its reason."""
 
 
 def refusal(call: SharedCall) -> str | None:
     """Why the operators cannot take the call, or None. A group's first call within the limits is a collective."""
-    if reason := _exceeded_limit(call):
+    if reason := _exceeded_limit(call) or given_up.get(call.group):
         return reason
     agreement = agreements.get(call.group) or _vote(call)
     if agreement.refusal:
