@@ -45,8 +45,14 @@ _NAME = "loss"  # in the report
 _UNKNOWN_FORWARD = "the model's forward is not that of Megatron's or MindSpeed-LLM's GPTModel, and may read the logits"
 _OWN_LOSS = "the model has a loss of its own"
 _WHY = "has the output layer pass on its operands"
-# They mask by multiplying, which an NPU does faster.
-_SAME_ENTROPY = ("mindspeed.core.tensor_parallel.cross_entropy", "mindspeed_llm.core.tensor_parallel.cross_entropy")
+_SAME_ENTROPY = (
+    # They mask by multiplying, which an NPU does faster.
+    "mindspeed.core.tensor_parallel.cross_entropy",
+    "mindspeed_llm.core.tensor_parallel.cross_entropy",
+    # They put a plain wrapper in place of torch.compile.
+    "mindspeed.core.megatron_basic.requirements_basic",
+    "megatron_adaptor.patches.requirements",
+)
 _OBSERVED = ("output_logits", "mtp_logits")
 # A forward pre-hook still runs, and Megatron's DDP needs its own to.
 _HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")

@@ -346,6 +346,9 @@ def leaving_to_the_engine(layer):
     yield "--fp8-format", given(layer, primary_weights_in_fp8=True)
     yield "nvdlfw_inspect", given(TEDebugState, debug_enabled=True)
     yield "--tp-comm-overlap", given(layer, ub_bulk_wgrad=True)
+    yield "--tp-comm-overlap", given(layer, overlap_ag_fprop=True)
+    if hasattr(layer, "layer_norm_weight"):
+        yield "--recompute-norm", given(layer.config, recompute_norm=True)
     yield "--delay-wgrad-compute", given(layer.wgrad_store, enabled=True)
     yield "CPU offloading", given(layer.config, cpu_offloading=True)
     yield "FSDP", given(layer, fsdp_group=dist.group.WORLD)

@@ -94,6 +94,12 @@ def build(family="gpt", seed=0, spec=None, tied=False, **options):
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
     settings = config(**{**FAMILIES[family], **options})
+    if settings.mtp_num_layers:
+        from megatron.core.transformer import multi_token_prediction
+
+        # Without TransformerEngine, 0.21 asks isinstance about a mock here. 0.12 has no default for the factor.
+        multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
+        settings.mtp_loss_scaling_factor = 0.3
     if family == "bert":
         model = _bert(settings)
     elif family == "t5":

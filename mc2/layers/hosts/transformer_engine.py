@@ -41,6 +41,7 @@ _FUNCTIONS = {
 _USER_BUFFERS = (
     *("ub_overlap_ag_fprop", "ub_overlap_rs_fprop", "ub_overlap_ag_dgrad", "ub_overlap_rs_dgrad"),
     *("ub_bulk_dgrad", "ub_bulk_wgrad"),
+    *("overlap_ag_fprop", "overlap_rs_fprop", "overlap_ag_dgrad", "overlap_rs_dgrad"),  # Ascend's names
 )
 # What the wrappers' forward reads from its layer, in the releases that mc2 knows.
 _KNOWN_TO_FORWARD = frozenset(
@@ -247,6 +248,8 @@ def _skipped_option(layer: Any, weight: Tensor | None, forward: Any) -> str | No
     is_graphed = config.get("enable_cuda_graph") or config.get("external_cuda_graph")
     if is_graphed or config.get("cuda_graph_impl", "none") != "none" or _engines("graph", "_IS_GRAPH_CAPTURING"):
         return "a CUDA graph"
+    if config.get("recompute_norm") and _has_norm(layer):
+        return "MindSpeed's --recompute-norm"
     if config.get("batch_invariant_mode"):
         return "batch-invariant mode"
     if own.get("gtp_remat_size", 1) != 1:
