@@ -12,6 +12,7 @@ import torch
 from tests.support import fake_npu
 from tests.support.commands import MC2, run_as_ranks, succeeded
 
+ADAPTOR = Path(__file__).with_name("adaptor")  # for MindSpeed 0.17 and later
 MODEL = """
 --tensor-model-parallel-size 2 --sequence-parallel --bf16 --num-layers 2 --hidden-size 512 --num-attention-heads 8
 --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --use-flash-attn
@@ -35,10 +36,22 @@ SHRUNK = """
 --tensor-model-parallel-size 2 --hidden-size 512 --ffn-hidden-size 512 --num-attention-heads 8 --seq-length 64
 --padded-vocab-size 512 --train-iters 5 --lr 1e-3 --num-workers 0
 """
+QWEN3 = "--num-layers 2 --num-query-groups 2 --global-batch-size 2 --pipeline-model-parallel-size 1"
+# On four ranks, which DualPipeV needs. The last layer is one of the script's empty ones.
+# Each token takes every expert. Otherwise a rounding can change its route, and a gradient's norm by several percent.
+DEEPSEEK_V3 = """
+--num-layers 4 --noop-layers 3 --first-k-dense-replace 1 --pipeline-model-parallel-size 2 --global-batch-size 4
+--expert-model-parallel-size 2 --num-experts 4 --moe-router-topk 4 --moe-router-num-groups 2 --moe-router-group-topk 2
+--moe-ffn-hidden-size 256 --q-lora-rank 256 --kv-lora-rank 256 --vocab-size 512 --max-position-embeddings 4096
+--lr-warmup-iters 0 --lr 2e-4
+"""
 # What MindSpeed tells its users to add to Megatron-LM's script.
 WITH_ADAPTOR = """
 import runpy, torch
 import mindspeed.megatron_adaptor
+if {repatch}:  # as verl does
+    from mindspeed.megatron_adaptor import repatch
+    repatch({{}})
 runpy.run_path({script!r}, run_name="__main__")
 """
 
@@ -65,9 +78,9 @@ def launch(checkouts, script, *flags, world=2, model=MODEL):
     return job
 
 
-def with_adaptor(script, folder):
+def with_adaptor(script, folder, repatch=False):
     path = Path(folder, "with_adaptor.py")
-    path.write_text(WITH_ADAPTOR.format(script=str(script)))
+    path.write_text(WITH_ADAPTOR.format(script=str(script), repatch=repatch))
     return path
 
 
