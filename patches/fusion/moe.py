@@ -16,7 +16,7 @@ from mc2.core import state
 from mc2.core.call import COMBINE, DISPATCH
 from mc2.core.config import Settings, current_settings
 from mc2.core.log import warn_once
-from mc2.core.modules import copy_with, with_forward
+from mc2.core.modules import AsModule, copy_with, with_forward
 from mc2.core.patching import Feature
 from mc2.layers import fp8_rules
 from mc2.layers.experts import expert_linears, grouped
@@ -52,7 +52,7 @@ def _fused(call: Callable[[], Any], layer: Any, settings: Settings) -> Any:
     copy = copy_with(
         layer,
         token_dispatcher=_PassingThrough(layer.token_dispatcher),
-        experts=_AsModule(functools.partial(_routed, layer, rules.groups_of(layer, settings), shares)),
+        experts=AsModule(functools.partial(_routed, layer, rules.groups_of(layer, settings), shares)),
         use_shared_expert=layer.use_shared_expert and not shares,
     )
     with with_forward(layer, functools.partial(type(layer).forward, copy)):
@@ -107,18 +107,6 @@ def _left(call: Callable[[], Any], reason: str, layer: Any, x: Tensor) -> Any:
     if groups and groups.tensor:
         call = functools.partial(fall_back, call, refusal(routed.SPLIT_NAME, groups.tensor))
     return fall_back(call, refusal(rules.NAME, getattr(layer.token_dispatcher, "ep_group", None)))
-
-
-class _AsModule(torch.nn.Module):
-    """Newer releases of Megatron call nothing else."""
-
-    function: Any
-
-    def __init__(self, function: Any) -> None:
-        vars(self)["function"] = function
-
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
 
 
 class _PassingThrough:

@@ -126,6 +126,11 @@ class _Expert(Module):
         self.config, self.number = module.config, number
         self.linear_fc1, self.linear_fc2 = ExpertLinear(module, 0, index), ExpertLinear(module, 1, index)
 
+    @property
+    def tp_group(self) -> ProcessGroup:
+        """Megatron 0.21 asks an MLP for it as it is saved."""
+        return describe(self.linear_fc1).group
+
     def sharded_state_dict(self, prefix: str, stored_prefix: str, offsets: Any, metadata: Any) -> Any:
         """Under a sequential expert's keys."""
         from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding

@@ -46,8 +46,9 @@ _USER_BUFFERS = (
 # What the wrappers' forward reads from its layer, in the releases that mc2 knows.
 _KNOWN_TO_FORWARD = frozenset(
     (
-        *("forward", "_te_forward", "is_first_microbatch", "disable_parameter_transpose_cache", "te_quant_params"),
-        *("training", "te_return_bias", "use_bias", "weight", "layer_norm_weight", "to", "bi_tp_reduce_by_caller"),
+        *dir(torch.nn.Module),  # or torch.bfloat16 would be taken for the layer's method of that name
+        *("_te_forward", "is_first_microbatch", "disable_parameter_transpose_cache", "te_quant_params", "training"),
+        *("te_return_bias", "use_bias", "weight", "layer_norm_weight", "bi_tp_reduce_by_caller"),
         *("_bi_tp_forward", "_bi_tp_row_forward", "_bi_tp_can_direct", "_bi_tp_reduce"),
     )
 )
