@@ -226,6 +226,15 @@ def test_the_ascend_operators_take_a_call_within_their_limits(kind):
     assert ("ascend" in paths()) == (device().type == "npu")
 
 
+@on_engine_ranks(3)
+def test_a_group_size_that_the_operators_lack_falls_back_and_is_still_fused():
+    config = {"hidden_size": 24, "num_attention_heads": 3}
+    for kind in KINDS:
+        layer, case = layer_and_case(kind, config, rows=2, middle=(2,), k=256, n=256, dtype=torch.bfloat16, bias=False)
+        assert_as_the_engine(layer, case.x, tolerance=1e-2)
+        assert paths() == {"pipelined"}
+
+
 @on_engine_ranks(2)
 @every_kind
 def test_without_sequence_parallelism(kind):

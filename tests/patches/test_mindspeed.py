@@ -14,7 +14,7 @@ import torch
 import mc2
 from mc2.patches import mindspeed
 from mc2.patches.fusion import fb_overlap, repatching
-from tests.support import fake_npu, models
+from tests.support import commands, fake_npu, models
 from tests.support.layers import TRAINABLE, assert_as_stock, layer_of
 from tests.support.pool import on_ranks
 from tests.support.unsharded import Case
@@ -260,6 +260,12 @@ def test_a_parser_that_owns_the_flag_does_not_clash(theirs_first):
     args.use_ascend_mc2 = True
     with pytest.raises(RuntimeError, match="Drop --use-ascend-mc2"):
         mc2.initialize_cfg_from_args(args)
+
+
+def test_transformer_engines_own_overlap_is_refused_before_the_script_runs(tmp_path):
+    (tmp_path / "job.py").write_text("print('ran')")
+    result = commands.run([*commands.MC2, "run", tmp_path / "job.py", "--tp-comm-overlap", "--use-mc2"])
+    assert result.returncode and "Drop --tp-comm-overlap, or drop --use-mc2" in result.stderr and not result.stdout
 
 
 def test_a_flag_that_mindspeed_llm_takes_for_itself_is_not_silently_lost():

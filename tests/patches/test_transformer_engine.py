@@ -55,6 +55,7 @@ def of_mc2s_spec(model):
     [
         ("gpt", {**ACCUMULATING, "layernorm_zero_centered_gamma": True}),
         ("llama", {**ACCUMULATING, **RECOMPUTING}),
+        ("llama", {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "layernorm", "mlp"]}),
     ],
 )
 def test_it_trains_as_the_engine_does(family, options):
@@ -208,6 +209,23 @@ def test_fp8_training_is_that_on_megatrons_linears():
 
 
 @on_engine_ranks(2)
+def test_the_first_and_last_layers_stay_out_of_fp8_if_the_config_asks():
+    models.start()
+    mc2.enable(precision="fp8")
+    with mock.patch("mc2.backends.scaled.require_fp8"):
+        models.gradients(engine.build(num_layers=3, first_last_layers_bf16=True), models.tokens())
+    assert sum(entry.calls for entry in mc2.report() if entry.direction == "forward" and "e4m3" in entry.dtype) == 4
+
+
+@on_engine_ranks(2)
+def test_quantizing_reaches_every_linear_beside_an_untied_head():
+    models.start()
+    model = mc2.quantize(engine.build("llama").requires_grad_(False))
+    wide = [name for name, weight in model.named_parameters() if weight.dim() == 2 and weight.itemsize > 1]
+    assert wide == ["embedding.word_embeddings.weight"]
+
+
+@on_engine_ranks(2)
 @pytest.mark.parametrize("with_addons", [False, True])
 def test_a_checkpoint_moves_between_mc2_and_the_engine_and_across_sizes(with_addons, tmp_path):
     def build(seed):
@@ -296,5 +314,6 @@ def test_megatrons_training_loop_has_stocks_losses_with_every_linear_fused_and_r
     fused = script(job, f"--load {out} --use-mc2 --mc2-check 1")
     # Megatron may log the second step after a start as the mean of the first two.
     assert fused.losses[::2] == pytest.approx(stock.losses[2::2], abs=2e-5)
+    # Each slot ran in two layers, for two micro-batches.
     calls = re.findall(r"^forward +(linear_\w+) .* float32 +2 +(\d+) +\w+ +pipelined", fused.printed, re.MULTILINE)
-    assert dict(calls) == dict.fromkeys(SLOTS, "4") and "bypassed" not in fused.printed  # two layers and micro-batches
+    assert dict(calls) == dict.fromkeys(SLOTS, "4") and "bypassed" not in fused.printed, fused.printed

@@ -19,7 +19,7 @@ from tests.support.pool import ACCELERATOR_COUNT, on_ranks
 
 WHEEL = os.environ.get("MC2_TEST_TRANSFORMER_ENGINE")
 PATH = [Path(__file__).with_name("te"), fake_npu.PATH, WHEEL]
-MC2 = [sys.executable, "-c", "import te_on_cpu, runpy; runpy.run_module('mc2', run_name='__main__')"]
+MC2 = [sys.executable, "-c", "import te_on_cpu; te_on_cpu.run_module('mc2')"]
 """The mc2 command, for a program that is started with ``PATH``."""
 
 NO_WHEEL = "set MC2_TEST_TRANSFORMER_ENGINE, as CONTRIBUTING.md shows"

@@ -6,8 +6,10 @@ transformer_engine_torch.py stands in for the wheel's compiled half. There is no
 import importlib
 import importlib.util
 import os
+import runpy
 import sys
 import types
+from multiprocessing import spawn
 from pathlib import Path
 
 import torch
@@ -42,6 +44,15 @@ def _import_without_libraries():
         setattr(triton, file.stem, _leave_out(f"triton.{file.stem}"))
     importlib.import_module("transformer_engine.pytorch")  # the package itself would hide an ImportError
     spec.loader.exec_module(package)
+
+
+def run_module(name):
+    """As ``python -m`` does. A process that it spawns, such as a checkpoint's writer, imports the script again."""
+    command_line, start = spawn.get_command_line, "from multiprocessing.spawn import"
+    spawn.get_command_line = lambda **options: [
+        os.fsdecode(word).replace(start, f"import {__name__}; {start}") for word in command_line(**options)
+    ]
+    runpy.run_module(name, run_name="__main__")
 
 
 _play_a_gpu()
