@@ -38,7 +38,7 @@ SHRUNK = """
 """
 QWEN3 = "--num-layers 2 --num-query-groups 2 --global-batch-size 2 --pipeline-model-parallel-size 1"
 # On four ranks, which DualPipeV needs. The last layer is one of the script's empty ones.
-# Each token takes every expert. Otherwise a rounding can change its route, and a gradient's norm by several percent.
+# Each token takes every expert, and the learning rate is lower. Otherwise rounding soon moves a norm by over 1%.
 DEEPSEEK_V3 = """
 --num-layers 4 --noop-layers 3 --first-k-dense-replace 1 --pipeline-model-parallel-size 2 --global-batch-size 4
 --expert-model-parallel-size 2 --num-experts 4 --moe-router-topk 4 --moe-router-num-groups 2 --moe-router-group-topk 2
