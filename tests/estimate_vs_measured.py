@@ -9,6 +9,7 @@ A link is given as by ``mc2 bench --link 0.75x``.
 
 import argparse
 import json
+import operator
 import os
 import statistics
 import subprocess
@@ -62,8 +63,7 @@ def measure(args):
             layers += [Variant("stock", run), Variant("mc2", run, fused)]
         samples = milliseconds([*layers, *trials.variants], args.repeats, device)
         document = bench.describe(device, "float32") | {"rates": trials.rates(samples[len(layers) :])}
-        medians = map(statistics.median, samples)
-        times = {state: [next(medians), next(medians)] for state in STATES}
+        times = {state: samples[2 * index : 2 * index + 2] for index, state in enumerate(STATES)}
         found.append((even / ratio, document, times))
     if torch.distributed.get_rank() == 0:
         args.into.write_text(json.dumps(found))
@@ -86,10 +86,11 @@ def compare(args):
         print(f"{rate / 1e9:.2f} Gbit/s, {rates.table(document['rates'])}\n")
         for state, (stock, ours) in times.items():
             modelled = modelled_times(Job(model_of(args), RANKS, STATES[state]), machine_of(document))
-            errors.append(modelled.speedup / (stock / ours) - 1)
-            pairs = (stock, modelled.stock / 1e3), (ours, modelled.mc2 / 1e3)
+            speedup = statistics.median(map(operator.truediv, stock, ours))  # neighbours share the machine's state
+            errors.append(modelled.speedup / speedup - 1)
+            pairs = (statistics.median(stock), modelled.stock / 1e3), (statistics.median(ours), modelled.mc2 / 1e3)
             cells = [f"{measured:.0f} ({predicted:.0f})" for measured, predicted in pairs]
-            speedups = f"{stock / ours:.2f} ({modelled.speedup:.2f})"
+            speedups = f"{speedup:.2f} ({modelled.speedup:.2f})"
             rows.append((f"{rate / 1e9:.2f}", state, *cells, speedups, f"{errors[-1]:+.1%}"))
     headers = ("Gbit/s", "weights", "stock ms", "mc2 ms", "speedup", "error")
     print(f"Measured, and in brackets modelled:\n{tabulate(rows, headers, disable_numparse=True)}")
@@ -99,7 +100,7 @@ def compare(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--links", type=float, nargs="+", default=[0.3, 0.6, 1.0], metavar="RATIO")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--hidden", type=int, default=768)
