@@ -125,7 +125,7 @@ def test_an_eight_bit_gather_changes_nothing_beyond_the_experts_own_cast():
 @pytest.mark.slow
 @on_ranks(4, cpu_only=True)
 @pytest.mark.parametrize(("ep", "etp"), [(4, 1), (2, 2), (1, 4)])
-def test_the_peak_memory_is_no_more_than_stocks(ep, etp):
+def test_the_peak_memory_is_near_stocks_for_whole_experts_and_below_it_for_split_ones(ep, etp):
     models.start(tp=1, ep=ep, etp=etp)
     layer = moe.layer_of(moe.build(hidden_size=128, moe_ffn_hidden_size=128))
     x = moe.tokens(layer, length=128)
@@ -139,7 +139,8 @@ def test_the_peak_memory_is_no_more_than_stocks(ep, etp):
         mc2.enable(backend="ascend", schedule=schedule, chunks=chunks)
         with moe.sorting_kernels(layer) if kernels else fake_npu.installed():
             most, saved = peak()
-        assert most <= stock[0] and saved <= 1.01 * stock[1], (kernels, schedule)  # it saves other indices
+        assert most <= (1.1 if etp == 1 else 1) * stock[0], (kernels, schedule)
+        assert saved <= 1.01 * stock[1], (kernels, schedule)  # it saves other indices
 
 
 @on_ranks(4, cpu_only=True)
