@@ -99,7 +99,7 @@ def test_a_job_that_compares_trains_as_stock(tmp_path):
     compared, stock = launch(*job, "--use-mc2 --mc2-check 1 --mc2-compare 3"), launch(*job)
     assert len(stock.losses) == 11 and compared.losses == pytest.approx(stock.losses, abs=1e-2)
     assert compared.norms == pytest.approx(stock.norms, rel=2e-2)
-    assert (compared.overlapped, compared.transfers) == (25, 25)
+    assert (compared.overlapped, compared.transfers) == (23, 25)  # all but the small embedding's two
     assert compared.printed.count("--mc2-compare timed 3 steps") == compared.printed.count("Verdict: ") == 1
 
 
