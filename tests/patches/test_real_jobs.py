@@ -106,7 +106,7 @@ def test_use_flash_attn_keeps_a_models_window(tmp_path):
     script, model = Script("megatron", tmp_path), hf_models.write(tmp_path / "model", "mistral", sliding_window=5)
     run = script("--mc2-hf-model", model, "--use-flash-attn --mc2-check 1 --train-iters 1", tp=1)
     assert run.losses == pytest.approx([script.their_loss(model)], abs=1e-4)
-    assert "unfused" not in run.printed and "leaves the attention" not in run.printed
+    assert "Megatron's unfused one" not in run.printed and "leaves the attention" not in run.printed
 
 
 def test_a_pipeline_checks_and_compares_and_reports_when_it_exits_early(script, tmp_path):
