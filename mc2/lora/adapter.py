@@ -46,7 +46,7 @@ class Adapter(AddOn):
     """Attaches itself to a layer. The factors are the layer's own parameters, so the base names do not change."""
 
     def __init__(self, linear: Linear, options: Options, seed: int) -> None:
-        self.options, self._linear = options, linear
+        self.options, self._linear, self._is_expert = options, linear, facts(linear.layer).is_expert
         layer, shapes, dims = linear.layer, whole_shapes(linear, options.rank), split_dims(linear.is_column)
         # The whole factor is seeded by the layer's name, so that every rank and parallel layout starts the same.
         generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{seed}/{linear.name}".encode()))
@@ -67,10 +67,10 @@ class Adapter(AddOn):
                 tensor_model_parallel=dim is not None,
                 partition_dim=-1 if dim is None else dim,
                 partition_stride=2 if linear.is_gated and dim == 0 else 1,
-                sequence_parallel=dim is None and _megatron_sums_replicas(describe(layer)),
+                sequence_parallel=dim is None and self._megatron_sums_replicas(describe(layer)),
                 allreduce=getattr(layer.weight, "allreduce", True),
             )
-            if facts(layer).is_expert and group_of(layer).size() != layer.config.tensor_model_parallel_size:
+            if self._is_expert and group_of(layer).size() != layer.config.tensor_model_parallel_size:
                 vars(factor).update(_tags_in_an_experts_own_group(layer, is_split=dim is not None))
             layer.register_parameter(name, factor)
         self.tensors = [AddOnTensor(name, dim, name, linear.is_gated, is_stacked=False) for name, dim in dims.items()]
@@ -82,7 +82,7 @@ class Adapter(AddOn):
 
     def down(self, call: LayerCall, x: Tensor, recomputation: Recomputation | None) -> Tensor:
         layer = call.module
-        a = (_replica(call, layer.lora_A) if self._linear.is_column else layer.lora_A).to(x.dtype)
+        a = (self._replica(call, layer.lora_A) if self._linear.is_column else layer.lora_A).to(x.dtype)
         if recomputation is None:
             return F.linear(self._dropout(x), a)
         if self.options.dropout and layer.training:  # a mask is the least that backward can keep
@@ -93,7 +93,7 @@ class Adapter(AddOn):
         return one_linear(x, a, None, LinearOptions(LOCAL, parallel_context(call.group)), recomputation)
 
     def up(self, call: LayerCall, out: Tensor, side_tensor: Tensor, origin: Origin | None = None) -> Tensor:
-        b = call.module.lora_B if self._linear.is_column else _replica(call, call.module.lora_B)
+        b = call.module.lora_B if self._linear.is_column else self._replica(call, call.module.lora_B)
         return add_product_(out, side_tensor.to(out.dtype), b.to(out.dtype), self.options.scale, origin)
 
     def for_experts(self, layers: Sequence[Any], dtype: torch.dtype) -> Callable[[Tensor, slice, Groups], Tensor]:
@@ -103,7 +103,7 @@ class Adapter(AddOn):
             stacked = torch.stack(
                 [getattr(x, name) if hasattr(x, name) else torch.zeros_like(getattr(own, name)) for x in layers]
             )
-            stacked = _replica(describe(own), stacked) if dim is None else stacked
+            stacked = self._replica(describe(own), stacked) if dim is None else stacked
             factors.append((stacked * self.options.scale if name == "lora_B" else stacked).to(dtype).mT.unbind())
 
         def update(x: Tensor, chosen: slice, groups: Groups) -> Tensor:
@@ -133,6 +133,18 @@ class Adapter(AddOn):
         if absent:
             state.update(factors)
 
+    def _replica(self, call: LayerCall, factor: Any) -> Tensor:
+        """The replicated factor, with its gradient summed exactly once, whatever options the layer has now."""
+        if torch.is_grad_enabled():
+            factor.sequence_parallel = self._megatron_sums_replicas(call)
+            if _replica_sees_part(call) and not factor.sequence_parallel:
+                return sum_gradient(factor, call.group, names_of(call.module)[1])
+        return factor
+
+    def _megatron_sums_replicas(self, call: LayerCall) -> bool:
+        # finalize_model_grads sums tagged gradients only in a sequence-parallel job, and never over an expert's group.
+        return _replica_sees_part(call) and call.module.config.sequence_parallel and not self._is_expert
+
     def _dropout(self, x: Tensor) -> Tensor:
         layer = self._linear.layer
         if not (self.options.dropout and layer.training):
@@ -152,23 +164,9 @@ def _across_features(action: str, x: Tensor, layer: Any) -> Tensor:
     return getattr(tensor_parallel, f"{action}_tensor_model_parallel_region")(x, **group)
 
 
-def _replica(call: LayerCall, factor: Any) -> Tensor:
-    """The replicated factor, with its gradient summed exactly once, whatever options the layer has now."""
-    if torch.is_grad_enabled():
-        factor.sequence_parallel = _megatron_sums_replicas(call)
-        if _replica_sees_part(call) and not factor.sequence_parallel:
-            return sum_gradient(factor, call.group, names_of(call.module)[1])
-    return factor
-
-
 def _replica_sees_part(call: LayerCall) -> bool:
     """Whether each rank finds only a part of the replicated factor's gradient. An all-reduce makes it whole."""
     return call.group.size() > 1 and call.layout not in (COLUMN_WHOLE_SEQUENCE, ROW_WHOLE_SEQUENCE)
-
-
-def _megatron_sums_replicas(call: LayerCall) -> bool:
-    # finalize_model_grads sums tagged gradients only in a sequence-parallel job, and never over an expert's group.
-    return _replica_sees_part(call) and call.module.config.sequence_parallel and not facts(call.module).is_expert
 
 
 def _tags_in_an_experts_own_group(layer: Any, is_split: bool) -> dict[str, bool]:
